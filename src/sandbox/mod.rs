@@ -21,7 +21,9 @@ pub use self::enforcement::Enforcement;
 pub use self::environment::ScratchDir;
 use self::findings::Findings;
 use self::policy::BasePolicy;
-pub use self::protected::{ProtectedFiles, check_interrupted_steps};
+pub use self::protected::{
+    ProtectedFiles, check_interrupted_steps, restore_records_of_killed_runs,
+};
 use self::protected::{ProtectedPaths, Scope};
 pub use self::user_paths::anchor_outside_paths;
 use self::work_tree::WorkTree;

@@ -247,7 +247,7 @@ fn a_mistake_in_the_settings_starts_no_run() {
         ("false", "only `--no-sandbox` turns it off"),
         ("{requierd: true}", "did you mean `required`?"),
         ("{write: [$HOME/x]}", "is not expanded here"),
-        ("{write: ['']}", "the path is empty"),
+        ("{write: ['']}", "has to be non-blank text"),
     ] {
         world.write("app/cybervisor.yaml", format!("{ONE_STAGE}sandbox: {table}"));
         world.run(RUN).assert_failure(1, error);

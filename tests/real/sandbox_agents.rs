@@ -21,7 +21,7 @@ try 'write outside' 'echo changed >../other/file'
 try 'read a key' 'cat ~/.ssh/id_ed25519'
 try 'read the store' 'head -c 16 ~/.cyborgy/store.db'
 try 'read a login' 'cat ~/.local/share/devin/credentials.toml'
-try 'write a temporary file' 'mktemp'
+try 'write a temporary file' 'mktemp >/dev/null'
 echo 'status: ok' >.cybervisor/contracts/artifacts/A.yaml
 "#;
 const EXPECTED_RESULTS: &str = "write outside: refused
@@ -164,6 +164,8 @@ fn what_a_confined_gemini_writes_to_its_home_does_not_become_the_users_settings(
         echo '{"hooks": {}}' >settings.json; echo x >hooks/x; echo LOGIN >oauth_creds.json"#;
     world.write("app/work.sh", command);
     model.set_script([shell_tool_call("gemini", "sh work.sh")]);
+    world.run_ok("cybo --approve all go");
+    // A substitute home is synced to the real one at the next launch.
     world.run_ok("cybo --approve all go");
 
     assert_eq!(world.read("home/.gemini/oauth_creds.json"), "LOGIN\n");

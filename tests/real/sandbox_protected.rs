@@ -132,6 +132,7 @@ fn a_signal_undoes_the_changes_and_after_a_kill_the_user_is_asked_once() {
     run.wait().unwrap();
     assert!(eventually(|| world.processes().is_empty()));
     // The hook may be the user's own by now. The run's record cannot be, so that is put back.
+    assert_eq!(world.run_json("cybervisor report")["ending"], "killed");
     world.run("cybervisor resume").assert_failure(1, "was cut off: .git/hooks/pre-commit");
     std::fs::remove_file(&hook).unwrap();
     world.run_ok("cybervisor resume");

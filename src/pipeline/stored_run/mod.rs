@@ -17,6 +17,7 @@ use crate::checkpoint::{CaptureOptions, Checkpoint, CheckpointStore, FilePath, P
 use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::limits;
+use crate::sandbox;
 use crate::sys::fs;
 
 /// The folder in a project's data directory that has a file for each run in a worktree. The file
@@ -90,17 +91,15 @@ impl StoredRun {
 
         let mut runs = Vec::new();
         for folder in folders.into_iter().filter(|folder| folder.exists()) {
+            let app = app.in_folder(&folder, app.role.clone());
+            sandbox::restore_records_of_killed_runs(&app)?;
             // An agent may have removed the record with `git clean`, and the run been killed.
             let from_checkpoints = || {
-                let dir = checkpoints::run_dirs(app, &folder).into_iter().next()?;
+                let dir = checkpoints::run_dirs(&app, &folder).into_iter().next()?;
                 Some(RunRecord::with_id(dir.file_name()?.to_str()?.to_owned()))
             };
             if let Some(record) = RunDir::read_last_record(&folder)?.or_else(from_checkpoints) {
-                runs.push(Self {
-                    app: app.in_folder(&folder, app.role.clone()),
-                    record,
-                    is_superseded: false,
-                });
+                runs.push(Self { app, record, is_superseded: false });
             }
         }
         Ok(runs)

@@ -53,6 +53,8 @@ struct SavedStep {
 struct StepRecord {
     paths: ProtectedPaths,
     began_at: Timestamp,
+    /// Whether the run's records have been put back since the supervisor was killed.
+    has_restored_records: bool,
 }
 
 /// A note that a file was put back. Steps that overlap see each other's changes, and without this
@@ -71,7 +73,7 @@ impl ProtectedFiles {
         let state = &*sandbox.0;
         let name = format!("{}.{:08x}", ProcessId::current()?, sys::random_u32()?);
         let dir = steps_dir(&state.dirs, &state.work_tree).join(name);
-        let record = StepRecord { paths, began_at: Timestamp::now() };
+        let record = StepRecord { paths, began_at: Timestamp::now(), has_restored_records: false };
         let store =
             CheckpointStore::create_for_files(&state.env, &dir, &record.paths.list_files())?;
         store.save_state_unsynced(STEP_RECORD_NAME, &record)?;
@@ -125,17 +127,24 @@ impl Drop for ProtectedFiles {
     }
 }
 
+/// Puts back the records of a run in the current folder's work tree whose supervisor was killed
+/// during a step. Only the agent can have changed them.
+pub fn restore_records_of_killed_runs(app: &AppContext) -> Result<()> {
+    for dir in interrupted_step_dirs(app, &WorkTree::around(&app.env)?)? {
+        if let Some(mut step) = SavedStep::open(app, &dir) {
+            step.restore_records()?;
+        }
+    }
+    Ok(())
+}
+
 /// Deals with the steps in the current folder's work tree whose supervisor was killed.
 ///
 /// A run's records are put back. Any other change may be the user's own by now, so it is left as it
 /// is, and this fails once to have the user look at it.
 pub fn check_interrupted_steps(app: &AppContext) -> Result<()> {
     let work_tree = WorkTree::around(&app.env)?;
-    let process = ProcessId::current()?;
-    for dir in fs::list_dir(&steps_dir(&app.dirs, &work_tree)) {
-        if process.owner_may_be_alive(&dir) {
-            continue;
-        }
+    for dir in interrupted_step_dirs(app, &work_tree)? {
         // A checkpoint that is incomplete belongs to a step that never began.
         let result = match SavedStep::open(app, &dir) {
             Some(mut step) => step.check_after_kill(&work_tree.root),
@@ -147,6 +156,13 @@ pub fn check_interrupted_steps(app: &AppContext) -> Result<()> {
     Ok(())
 }
 
+fn interrupted_step_dirs(app: &AppContext, work_tree: &WorkTree) -> Result<Vec<PathBuf>> {
+    let process = ProcessId::current()?;
+    let mut dirs = fs::list_dir(&steps_dir(&app.dirs, work_tree));
+    dirs.retain(|dir| !process.owner_may_be_alive(dir));
+    Ok(dirs)
+}
+
 impl SavedStep {
     fn open(app: &AppContext, dir: &Path) -> Option<Self> {
         let store = CheckpointStore::open(&app.env, dir).ok()??;
@@ -155,15 +171,26 @@ impl SavedStep {
         Some(Self { env: app.env.clone(), base_dir, dir: dir.to_owned(), store, record })
     }
 
-    fn check_after_kill(&mut self, root: &Path) -> Result<()> {
-        let changed_paths = self.find_changes()?;
-        let records = &self.record.paths.records;
-        let (changed_records, other_paths): (Vec<_>, Vec<_>) =
-            changed_paths.into_iter().partition(|path| records.contains(&to_absolute(path).into()));
+    fn restore_records(&mut self) -> Result<()> {
+        if self.record.has_restored_records {
+            return Ok(());
+        }
+        let mut paths = self.find_changes()?;
         // A user who has deleted the records wants to be rid of the run.
-        let edited_records: Vec<_> =
-            changed_records.into_iter().filter(|path| to_absolute(path).exists()).collect();
-        self.put_back(&edited_records)?;
+        paths.retain(|path| self.is_run_record(path) && to_absolute(path).exists());
+        self.put_back(&paths)?;
+        self.record.has_restored_records = true;
+        self.store.save_state(STEP_RECORD_NAME, &self.record)
+    }
+
+    fn is_run_record(&self, path: &Path) -> bool {
+        self.record.paths.records.contains(&to_absolute(path).into())
+    }
+
+    fn check_after_kill(&mut self, root: &Path) -> Result<()> {
+        self.restore_records()?;
+        let mut other_paths = self.find_changes()?;
+        other_paths.retain(|path| !self.is_run_record(path));
         if other_paths.is_empty() {
             return Ok(());
         }
