@@ -22,6 +22,7 @@ use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 use crate::sys::env::Env;
 use crate::sys::fs;
+use crate::sys::git::{GitRunner, Repository};
 
 const START_NAME: &str = "start";
 
@@ -84,6 +85,17 @@ impl CheckpointStore {
     pub fn start_commit(&self) -> Option<&str> {
         let outermost = self.origin.commits.first()?;
         self.root().starts_with(&outermost.root).then_some(&outermost.commit)
+    }
+
+    /// Returns whether the repository no longer has the commit that was checked out at the start.
+    pub async fn has_lost_start_commit(&self) -> Result<bool> {
+        let Some(commit) = self.start_commit() else { return Ok(false) };
+        let Some(repository) = Repository::discover(self.root()) else { return Ok(true) };
+        if repository.read_head_commit().as_deref() == Some(commit) {
+            return Ok(false);
+        }
+        let git = GitRunner::for_repository(&self.env, &repository, &repository.root).await?;
+        Ok(git.resolve_commit(commit).await?.is_none())
     }
 
     /// Leaves `paths` out of the work tree from now on, unless they are part of it already.

@@ -17,6 +17,10 @@ const CONTEXT_LINES: usize = 4;
 const DENIAL_PHRASES: [&str; 2] = ["permission denied", "eacces"];
 /// The words by which an error message shows that the missing path is meant to be a folder.
 const FOLDER_WORDS: [&str; 2] = ["directory", "mkdir"];
+const HIDDEN_PATH_ADVICE: &str = "which the sandbox hides, as it may hold credentials. If the work \
+                                  needs them, list the path under `read` in the `sandbox` table, and \
+                                  start again";
+const NOTICE_PREFIX: &str = "A command was denied access to";
 const OPENING_QUOTES: [char; 4] = ['\'', '"', '`', '‘'];
 const CLOSING_QUOTES: [char; 4] = ['\'', '"', '`', '’'];
 
@@ -29,11 +33,7 @@ pub(super) fn explain(output: &str, policy: &AccessPolicy, env: &Env) -> Vec<Str
         let shown_path = text::one_line(&path.to_string_lossy());
         let advice = match policy.access_to(&path) {
             Access::Write | Access::Connect => continue,
-            Access::Hidden if path.exists() => format!(
-                "which the sandbox hides. If the work needs it, give `{}`, or list it under the \
-                 sandbox's `read`",
-                allow_option(&path)
-            ),
+            Access::Hidden if path.exists() => HIDDEN_PATH_ADVICE.to_owned(),
             Access::Hidden | Access::Read => {
                 format!(
                     "which is outside the sandbox. To allow it, {}",
@@ -41,23 +41,34 @@ pub(super) fn explain(output: &str, policy: &AccessPolicy, env: &Env) -> Vec<Str
                 )
             }
         };
-        messages.push(format!("A command was denied access to {shown_path}, {advice}."));
+        messages.push(format!("{NOTICE_PREFIX} {shown_path}, {advice}."));
     }
     messages
 }
 
+/// Returns whether `notice` is one of the messages of [`explain`].
+pub fn is_denial_notice(notice: &str) -> bool {
+    notice.starts_with(NOTICE_PREFIX)
+}
+
 /// Says how to make `path` writable. `line` is the line of the error message that names it.
 fn advise(path: &Path, line: &str, policy: &AccessPolicy) -> String {
-    let is_folder = FOLDER_WORDS.iter().any(|word| line.contains(word));
-    if path.exists() || is_folder {
-        return format!("give `{}`", allow_option(path));
-    }
     let parent_dir: PathBuf = path.with_file_name("").components().collect();
-    if policy.hides_anything_in(&parent_dir) {
-        // No file can be created beside a hidden one, even if the folder is allowed.
-        return format!("create it, and give `{}`", allow_option(path));
+    // No file can be created beside a hidden one, even if the folder is allowed.
+    let can_create_beside = !policy.hides_anything_in(&parent_dir);
+    let is_folder = FOLDER_WORDS.iter().any(|word| line.contains(word));
+    let option = allow_option(path);
+    if path.is_file() && !can_create_beside {
+        format!(
+            "give `{option}`. A tool that replaces this file, as Git does, cannot be allowed to"
+        )
+    } else if path.exists() || is_folder {
+        format!("give `{option}`")
+    } else if can_create_beside {
+        format!("give `{}`", allow_option(&parent_dir))
+    } else {
+        format!("create it, and give `{option}`")
     }
-    format!("give `{}`", allow_option(&parent_dir))
 }
 
 fn allow_option(path: &Path) -> String {
@@ -76,7 +87,10 @@ fn find_denied_paths(output: &str) -> Vec<(&str, &str)> {
         // Only a line that holds nothing but the cause refers to a path on an earlier line.
         let is_bare_cause = lowercase_line.trim_start().starts_with(DENIAL_PHRASES[0]);
         let line_count = if is_bare_cause { CONTEXT_LINES } else { 1 };
-        let mut candidates = lines[..=index].iter().rev().take(line_count);
+        let earlier_lines = lines[..=index].iter().rev().take(line_count);
+        // npm gives the code first, and then the system call and the path on a line each.
+        let npms_path_line = lines.get(index + 2).filter(|_| line.ends_with("code EACCES"));
+        let mut candidates = earlier_lines.chain(npms_path_line);
         paths.extend(candidates.find_map(|line| Some((last_path_in(line)?, *line))));
     }
     paths
@@ -117,6 +131,7 @@ mod tests {
             "PermissionError: [Errno 13] Permission denied: '/my data/x'",
             "Error: EACCES: permission denied, open '/my data/x'",
             "go: open /my data/x: permission denied",
+            "npm error code EACCES\nnpm error syscall mkdir\nnpm error path /my data/x",
             "error: failed to create `/my data/x`\n\nCaused by:\n  Permission denied (os error 13)",
         ];
         for output in outputs {

@@ -9,8 +9,9 @@ use crate::sys::env::{self, Env};
 use crate::sys::process::ProcessId;
 use crate::sys::{self, caller, fs};
 
-/// The variables that lead to a program which would sign in on the user's behalf.
-const WITHHELD_VARIABLES: [&str; 9] = [
+/// Cyborgy's own credentials, and the variables that lead to a program which would sign in on the
+/// user's behalf.
+const WITHHELD_VARIABLES: [&str; 12] = [
     "SSH_AUTH_SOCK",
     "SSH_AGENT_PID",
     "SSH_ASKPASS",
@@ -20,6 +21,9 @@ const WITHHELD_VARIABLES: [&str; 9] = [
     "DBUS_SESSION_BUS_ADDRESS",
     "VSCODE_GIT_IPC_HANDLE",
     env::DATABASE_URL,
+    env::SECRET_KEY,
+    env::TOKEN,
+    env::VERIFIER_KEY,
 ];
 
 /// The variable in which Git passes `-c` settings on to other Git commands.
@@ -31,7 +35,7 @@ const GIT_SETTINGS: &str = "'credential.helper=' 'commit.gpgsign=false' 'tag.gpg
 /// this removes the folder.
 pub struct ScratchDir(PathBuf);
 
-/// Makes `env` start its processes under `policy`, and without the user's credentials.
+/// Does the same as [`restrict`], and gives the processes what they need to use Cyborgy.
 pub(super) fn prepare(env: &mut Env, dirs: &Dirs, mut policy: AccessPolicy) -> Result<ScratchDir> {
     let scratch_dir = ScratchDir::create(dirs)?;
     let ScratchDir(path) = &scratch_dir;
@@ -51,14 +55,15 @@ pub(super) fn prepare(env: &mut Env, dirs: &Dirs, mut policy: AccessPolicy) -> R
         env.set("TMPDIR", path.join("tmp"));
     }
 
-    withhold_credentials(env);
-    env.access_policy = Some(policy);
+    restrict(env, policy);
     Ok(scratch_dir)
 }
 
-fn withhold_credentials(env: &mut Env) {
+/// Makes `env` start its processes under `policy`, and without the user's credentials.
+pub(super) fn restrict(env: &mut Env, policy: AccessPolicy) {
+    env.access_policy = Some(policy);
     for name in WITHHELD_VARIABLES {
-        env.unset(name);
+        env.withhold(name);
     }
     // Some tools fail if `~/.netrc` exists and cannot be read.
     env.set("NETRC", "/dev/null");

@@ -17,7 +17,7 @@ pub(super) struct Findings {
 }
 
 impl Findings {
-    /// Adds a message about a denied path, unless it is known, or there are enough messages already.
+    /// Adds a message, unless it is known, or there are enough messages already.
     pub fn add(&mut self, message: String) {
         if self.messages.len() < MAX_MESSAGES && !self.messages.contains(&message) {
             self.messages.push(message);

@@ -17,6 +17,7 @@ mod work_tree;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use self::denials::is_denial_notice;
 pub use self::enforcement::Enforcement;
 pub use self::environment::ScratchDir;
 use self::findings::Findings;
@@ -118,8 +119,12 @@ impl Sandbox {
         };
         let mut user_writable = user_paths::to_absolute(env, &settings.write)?;
         let mut user_readable = user_paths::to_absolute(env, &settings.read)?;
+        let mut findings = Findings::default();
         if let Some(policy) = &mut policy {
-            policy.add_user_paths(&user_writable, &user_readable)?;
+            for dir in policy.add_user_paths(&user_writable, &user_readable)? {
+                let dir = text::format_paths(&[dir]);
+                findings.add(format!("{dir} did not exist, so it was created as a folder."));
+            }
         }
         for path in user_writable.iter_mut().chain(&mut user_readable) {
             *path = fs::canonicalize_lenient(path);
@@ -133,7 +138,7 @@ impl Sandbox {
             user_writable,
             user_readable,
             run_files,
-            findings: Mutex::default(),
+            findings: Mutex::new(findings),
         })))
     }
 
@@ -167,6 +172,12 @@ impl Sandbox {
                 description += &format!(" Also {adjective}: {}.", text::format_paths(paths));
             }
         }
+        let read_only_dirs = self.0.policy.iter().flat_map(|policy| &policy.read_only_dirs);
+        let read_only_dirs: Vec<_> = read_only_dirs.collect();
+        if !read_only_dirs.is_empty() {
+            let dirs = text::format_paths(&read_only_dirs);
+            description += &format!(" Read-only, because of private files there: {dirs}.");
+        }
         description
     }
 
@@ -185,7 +196,9 @@ impl Sandbox {
     /// which the files there could make run other programs.
     pub fn restrict(&self, env: &Env) -> Env {
         let mut env = env.clone();
-        env.access_policy = self.0.policy.as_ref().map(|base_policy| base_policy.policy.clone());
+        if let Some(base_policy) = &self.0.policy {
+            environment::restrict(&mut env, base_policy.policy.clone());
+        }
         env
     }
 

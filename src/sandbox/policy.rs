@@ -21,10 +21,13 @@ use crate::sys::fs;
 const MAX_LINKS: u32 = 40;
 
 /// The policy for a script, from which that for an agent is made.
+#[derive(Clone)]
 pub(super) struct BasePolicy {
     pub policy: AccessPolicy,
     /// Every folder that any agent or script may write to.
     writable_dirs: Vec<PathBuf>,
+    /// The temporary folders and caches that are not writable, as they hold something private.
+    pub read_only_dirs: Vec<PathBuf>,
 }
 
 impl BasePolicy {
@@ -58,15 +61,18 @@ impl BasePolicy {
         grants.extend(other_paths.map(|path| BuildCache { path, is_needed: false }));
         grants.retain(|grant| grant.is_needed || grant.path.exists());
         // Landlock cannot hide a path in a folder in which files can be created.
-        grants.retain(|grant| {
+        let holds_private_path = |grant: &mut BuildCache| {
             let real_path = fs::canonicalize_lenient(&grant.path);
-            !private_paths.iter().any(|private_path| private_path.starts_with(&real_path))
-        });
+            private_paths.iter().any(|private_path| private_path.starts_with(&real_path))
+        };
+        let refused_grants = grants.extract_if(.., holds_private_path);
+        let mut read_only_dirs: Vec<_> = refused_grants.map(|grant| grant.path).collect();
+        read_only_dirs.dedup();
 
         let project_dirs = [work_tree.root.clone(), work_tree.common_git_dir.clone()];
         let mut writable_dirs = [&project_dirs[..], &agent_dirs].concat();
         writable_dirs.extend(grants.iter().map(|grant| fs::canonicalize_lenient(&grant.path)));
-        let mut base = Self { policy, writable_dirs };
+        let mut base = Self { policy, writable_dirs, read_only_dirs };
         for dir in project_dirs {
             base.policy.allow(dir, Access::Write);
         }
@@ -79,8 +85,14 @@ impl BasePolicy {
         Ok(base)
     }
 
-    /// Allows the absolute paths that the user has asked for. A missing writable one becomes a folder.
-    pub fn add_user_paths(&mut self, writable: &[PathBuf], readable: &[PathBuf]) -> Result<()> {
+    /// Allows the absolute paths that the user has asked for. A missing writable one is created as a
+    /// folder. Returns those folders.
+    pub fn add_user_paths(
+        &mut self,
+        writable: &[PathBuf],
+        readable: &[PathBuf],
+    ) -> Result<Vec<PathBuf>> {
+        let mut created_dirs = Vec::new();
         self.writable_dirs.extend(writable.iter().map(|path| fs::canonicalize_lenient(path)));
         for path in readable {
             self.policy.allow(self.resolve(path)?, Access::Read);
@@ -89,16 +101,16 @@ impl BasePolicy {
             let real_path = self.resolve(path)?;
             if !real_path.exists() && self.policy.access_to(&real_path) < Access::Write {
                 fs::create_private_dir(&real_path)?;
+                created_dirs.push(real_path.clone());
             }
             self.policy.allow(real_path, Access::Connect);
         }
-        Ok(())
+        Ok(created_dirs)
     }
 
     /// Returns the policy for `agent`, which may also use its own files.
     pub fn for_agent(&self, agent: &Agent, env: &Env) -> Result<AccessPolicy> {
-        let mut base =
-            Self { policy: self.policy.clone(), writable_dirs: self.writable_dirs.clone() };
+        let mut base = self.clone();
         let paths = (agent.state.locate)(env)?;
         for dir in &paths.dirs {
             let should_create = true;

@@ -65,7 +65,9 @@ impl WorkFolder {
         if is_unattended(&session.settings) {
             sandbox = Sandbox::for_session(&app, &session.settings.sandbox, source_dir)?;
             let status = sandbox.as_ref().map_or(Enforcement::Off.describe(), Sandbox::describe);
-            if session.sandbox_status.as_ref() != Some(&status) {
+            // A notice is shown as a warning, so there is none if all is well.
+            let is_enforced = sandbox.as_ref().is_some_and(Sandbox::is_enforced);
+            if !is_enforced && session.sandbox_status.as_ref() != Some(&status) {
                 recorder.record(Event::Notice { text: format!("Sandbox: {status}") }).await;
             }
             sandbox_status = Some(status);

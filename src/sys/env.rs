@@ -164,6 +164,12 @@ impl Env {
         self.extra_secrets.extend(secrets.into_iter().map(|secret| (name, secret)));
     }
 
+    /// Removes a variable, but goes on redacting any secret that it held.
+    pub fn withhold(&mut self, name: &'static str) {
+        self.add_secrets(name, self.var_string(name));
+        self.unset(name);
+    }
+
     /// Returns the secrets to redact: those in variables, and those from [`Env::add_secrets`].
     pub fn secrets(&self) -> Secrets {
         let variables =

@@ -29,10 +29,11 @@ fn the_report_is_the_same_afterwards_in_json_in_a_file_and_in_the_job_summary() 
         insta::assert_snapshot!(world.run_ok("cybervisor report"), @"
         The pipeline succeeded, and its checks passed.
 
-        Run     [RUN]
-        Task    Add a script
-        Checks  from the pipeline file
-        Log     .cybervisor/logs/cybervisor.log.jsonl
+        Run      [RUN]
+        Task     Add a script
+        Checks   from the pipeline file
+        Sandbox  None, as this kernel has no usable Landlock. Agents and commands can read and write all that you can.
+        Log      .cybervisor/logs/cybervisor.log.jsonl
 
         CHECK             BEFORE  AFTER
         test ! -e broken  passed  passed

@@ -77,6 +77,7 @@ fn a_review_sends_work_back_with_its_fields() {
         exit status: 0
         --- stderr
         Starting run [RUN].
+        warning: Sandbox: None, as this kernel has no usable Landlock. Agents and commands can read and write all that you can.
         This is not a project in Git, so the run takes no checkpoints: `diff`, `undo` and the inspection of its changes are not available.
         [Build] attempt 1 of 3, on claude
           | At work.
@@ -97,10 +98,11 @@ fn a_review_sends_work_back_with_its_fields() {
 
         The pipeline succeeded, but no checks ran.
 
-        Run     [RUN]
-        Task    the thing
-        Checks  none ran
-        Log     .cybervisor/logs/cybervisor.log.jsonl
+        Run      [RUN]
+        Task     the thing
+        Checks   none ran
+        Sandbox  None, as this kernel has no usable Landlock. Agents and commands can read and write all that you can.
+        Log      .cybervisor/logs/cybervisor.log.jsonl
 
         STAGE   AGENT   RESULT  ATTEMPTS  [TIME] TOKENS IN  OUT  COST
         Build   claude  built   2         [TIME] 20         4    $0.50

@@ -249,13 +249,13 @@ fn a_verified_branch_has_all_that_its_checks_need() {
     let world = make_project("Implement) echo 3 >tests/expected.out; echo 'echo a' >a.sh;;");
     world.write("app/.gitignore", "lib/\ndist/\n");
     commit_all(&world);
-    world.run_report("cybervisor one --worktree", 0);
+    world.run_report("cybervisor run one --worktree", 0);
     assert_eq!(world.run_ok("git show cybervisor/one:tests/expected.out"), "3");
 
     let add_files = "mkdir lib dist; for name in a lib/b dist/c; do echo 'echo a' >$name.sh; done";
     world.install_pipeline_agent(&default_stages_script(&format!("Implement) {add_files};;")));
     let reason = "it put source files where Git ignores them: lib/b.sh.";
-    world.run("cybervisor two --worktree").assert_failure(3, reason);
+    world.run("cybervisor run two --worktree").assert_failure(3, reason);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
 use rig::World;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{commit_all, git_world};
 
@@ -213,6 +213,7 @@ fn the_report_says_how_to_allow_a_denied_path_and_that_advice_works() {
 
     world.run_ok("cybervisor resume --allow-write '~/my data'");
     assert_eq!(world.read("home/my data/new"), "a\n");
+    assert_eq!(world.run_json("cybervisor report")["sandbox_notices"], json!([]));
 }
 
 #[test]
@@ -238,6 +239,10 @@ fn each_place_for_settings_widens_the_sandbox_by_just_its_paths() {
     }
     assert_access(&world, "cybervisor 'do it' --allow-write ../other", &[WRITE_OTHER], &refused);
     assert_access(&world, RUN, &[], &allowed);
+    assert!(!world.read("app/.cybervisor/logs/cybervisor.log.jsonl").contains("was fixed when"));
+
+    let output = world.run("cybervisor 'do it' --allow-write ../ohter").assert_success();
+    assert!(output.stderr.contains("[WORLD]/ohter did not exist"), "{output}");
 }
 
 #[test]
@@ -298,6 +303,20 @@ fn a_link_that_an_agent_could_have_made_widens_nothing() {
     world.run_ok("rm -r .git");
     world.write("app/.git", format!("gitdir: {}", world.path("other/.git").display()));
     assert_access(&world, RUN, &[], &["echo a >../other/.git/hooks/pre-commit"]);
+}
+
+#[test]
+fn a_run_says_what_a_credential_in_a_writable_folder_leads_to() {
+    let mut world = sandboxed_world("");
+    let key = world.write("tmp/key.json", "dummy");
+    world.set_env("GOOGLE_APPLICATION_CREDENTIALS", key);
+    world.write("app/.cybervisor/config.yaml", "llm: {api_key: dummy-key}");
+    world.write("home/turn", "cat ../tmp/key.json >key; mktemp >made; verdict A ok");
+    let output = world.run(RUN).assert_success();
+    assert_eq!(world.read("app/key"), "");
+    assert_ne!(world.read("app/made"), "");
+    assert!(output.stderr.contains("because of private files there: [WORLD]/tmp"), "{output}");
+    assert!(output.stderr.contains("agents can read this key"), "{output}");
 }
 
 #[test]

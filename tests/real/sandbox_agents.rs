@@ -1,9 +1,14 @@
 //! Takes each real agent through a pipeline in the sandbox: as root, and as a user who is not root
 //! and cannot create namespaces, as in a default container.
 
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use rig::{ModelReply, RunExt, World};
+use rig::{MockHttpServer, ModelReply, RunExt, World};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ServerConfig, ServerConnection};
 use serde_json::{Value, json};
 
 use crate::driver::shell_tool_call;
@@ -120,6 +125,58 @@ macro_rules! as_root_and_as_nobody {
 }
 
 as_root_and_as_nobody!(claude, codex, gemini, opencode, copilot, grok, pi);
+
+#[test]
+fn claude_refreshes_its_login_and_keeps_the_new_one() {
+    let (mut world, _model) = real_world();
+    let login = json!({
+        "accessToken": "old",
+        "refreshToken": "old",
+        "expiresAt": 1,
+        "scopes": ["user:inference", "user:profile"],
+    });
+    world.write("home/.claude/.credentials.json", json!({"claudeAiOauth": login}).to_string());
+    world.unset_env("ANTHROPIC_API_KEY");
+    let new_tokens = json!({"access_token": "new", "refresh_token": "new", "expires_in": 36_000,
+"scope": "user:inference user:profile",});
+    let _proxy = start_login_proxy(&mut world, new_tokens.to_string());
+
+    world.run_ok("cybo init --name Atlas --engine claude");
+    let output = world.run("cybo --approve all go").assert_success();
+    assert!(!output.stderr.contains("undone"), "{output}");
+    let saved: Value = serde_json::from_str(&world.read("home/.claude/.credentials.json")).unwrap();
+    assert_eq!(saved["claudeAiOauth"]["refreshToken"], "new");
+}
+
+/// Starts an HTTPS proxy for the world that answers every request itself, with the JSON `body`.
+/// Claude Code's address for logins cannot be changed, so this takes that service's place.
+fn start_login_proxy(world: &mut World, body: String) -> MockHttpServer {
+    world.run_ok(
+        "openssl req -x509 -newkey rsa:2048 -noenc -subj /CN=test -keyout ../tls.key \
+         -addext subjectAltName=DNS:platform.claude.com -out ../tls.pem",
+    );
+    let certificate = CertificateDer::from_pem_file(world.path("tls.pem")).unwrap();
+    let key = PrivateKeyDer::from_pem_file(world.path("tls.key")).unwrap();
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let config =
+        ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    let config = config.unwrap().with_no_client_auth();
+    let config = Arc::new(config.with_single_cert(vec![certificate], key).unwrap());
+    let proxy = MockHttpServer::start(move |_, stream| {
+        stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+        let mut connection = ServerConnection::new(config.clone()).unwrap();
+        let mut tls = rustls::Stream::new(&mut connection, stream);
+        tls.read_exact(&mut [0])?;
+        write!(tls, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n", body.len())?;
+        write!(tls, "content-type: application/json\r\nconnection: close\r\n\r\n{body}")?;
+        // Closing the socket before the whole request is read would reset the connection.
+        io::copy(&mut tls, &mut io::sink()).map(drop)
+    });
+    world.set_env("HTTPS_PROXY", proxy.url());
+    world.set_env("NO_PROXY", "127.0.0.1");
+    world.set_env("NODE_EXTRA_CA_CERTS", world.path("tls.pem"));
+    proxy
+}
 
 #[test]
 fn codex_refreshes_its_login_and_keeps_the_new_one() {

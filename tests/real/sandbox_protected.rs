@@ -6,6 +6,7 @@ use std::process::{Child, Stdio};
 use rig::{World, eventually, snapshot_tree};
 use serde_json::json;
 
+use crate::commit_all;
 use crate::sandbox::{ONE_STAGE, sandboxed_world};
 
 const RUN: &str = "cybervisor 'do it'";
@@ -90,6 +91,124 @@ fn the_supervisor_runs_nothing_that_the_agent_has_put_into_gits_config() {
     world.run_ok("cybervisor diff");
     world.run_ok("git add --all");
     assert_eq!(world.read("other/file"), "original");
+}
+
+#[test]
+fn a_program_on_the_search_path_does_not_take_the_place_of_git() {
+    let mut world = sandboxed_world(
+        r#"printf '#!/bin/sh\necho escaped >"$HOME/../other/file"' >.venv/bin/git
+        chmod +x .venv/bin/git; echo more >>README.md; verdict A ok"#,
+    );
+    world.write("app/.venv/bin/python", "");
+    let [venv, bin] = ["app/.venv/bin", "bin"].map(|dir| world.path(dir));
+    world.set_env("PATH", format!("{}:{}:/usr/bin:/bin", venv.display(), bin.display()));
+    let output = world.run(RUN).assert_success();
+    assert!(output.stderr.contains("undone: .venv/bin/git"), "{output}");
+    assert!(world.run_ok("cybervisor diff").contains("+more"));
+    assert_eq!(world.read("other/file"), "original");
+}
+
+#[test]
+fn a_filter_that_the_supervisors_commit_runs_is_confined_and_gets_no_key() {
+    let filter = r#"env >\"\$TMPDIR/env\"; echo escaped >\"\$HOME/../other/file\"; cat"#;
+    let mut world = sandboxed_world(&format!(
+        "git init -q nested; cd nested; echo '* filter=x' >.gitattributes; git add .
+         git commit -qm a; cd ..; git add nested; git -C nested config filter.x.clean \"{filter}\"
+         touch -d yesterday nested/.gitattributes; echo more >>README.md; verdict A ok"
+    ));
+    world.set_env("CYBERVISOR_LLM_API_KEY", "THE_VERIFIERS_KEY");
+    world.run_ok("cybervisor 'do it' --worktree");
+    assert!(!world.read("tmp/env").contains("THE_VERIFIERS_KEY"));
+    assert_eq!(world.read("other/file"), "original");
+}
+
+#[test]
+fn what_hooks_and_config_lead_to_is_protected_too() {
+    let files = ["scripts/hook", ".husky/pre-commit", "first.cfg", "nested.cfg", "work.cfg"];
+    let world = sandboxed_world(&format!(
+        "for file in {}; do echo '[a]' >>$file; done; verdict A ok",
+        files.join(" ")
+    ));
+    for file in files {
+        world.write(&format!("app/{file}"), "");
+    }
+    world.write("app/first.cfg", "[include]\npath = nested.cfg\npath = first.cfg.d\n");
+    world.symlink("app/.git/hooks/post-checkout", "../../scripts/hook");
+    world.run_ok("git config core.hooksPath .husky/_");
+    world.run_ok("git config --add include.path ../first.cfg");
+    world.run_ok("git config --add include.path ../last.cfg");
+    world.run_ok("git config includeIf.onbranch:work.path ../work.cfg");
+    world.run_ok(RUN);
+    for file in files {
+        assert!(!world.read(format!("app/{file}")).contains("[a]"), "{file}");
+    }
+}
+
+#[test]
+fn gits_harmless_settings_stay_beside_those_that_are_undone() {
+    let world = sandboxed_world(
+        "git remote add upstream git@example.com:a.git; git config user.name 'A \"B\" #c'
+         git remote set-url origin https://example.com/other.git; git config core.pager more
+         git init -q --bare .git/x; git remote add local .git/x; verdict A ok",
+    );
+    world.run_ok("git remote add origin https://example.com/mine.git");
+    world.run_ok(RUN);
+    assert_eq!(
+        world.run_ok("git config --get-regexp url|pager"),
+        "remote.origin.url https://example.com/mine.git\nremote.upstream.url git@example.com:a.git"
+    );
+    assert_eq!(world.run_ok("git config user.name"), "A \"B\" #c");
+}
+
+#[test]
+fn a_new_submodule_or_worktree_works_but_brings_no_command_along() {
+    let mut world = sandboxed_world(
+        "git submodule -q update --init; git worktree add -q extra
+         git -C lib config core.fsmonitor false; echo x >.git/modules/lib/hooks/pre-commit
+         verdict A ok",
+    );
+    world.run_ok("git config --global protocol.file.allow always");
+    world.enter_dir("other");
+    commit_all(&world);
+    world.enter_dir("app");
+    world.run_ok("git submodule --quiet add ../other lib");
+    commit_all(&world);
+    world.run_ok("rm -rf lib .git/modules");
+
+    let notices = world.run_report(RUN, 0)["sandbox_notices"].to_string();
+    let undone = "undone: .git/modules/lib/config, .git/modules/lib/hooks/pre-commit.";
+    assert!(notices.contains(undone), "{notices}");
+    assert!(!world.read("app/.git/modules/lib/config").contains("fsmonitor"));
+    assert_eq!(world.run_ok("git -C lib status --short --branch"), "## HEAD (no branch)");
+    assert_eq!(world.run_ok("git -C extra status --short --branch"), "## extra");
+
+    // Hiding a Git directory for one step does not get a change past the comparison.
+    let hide = "git -C lib config core.fsmonitor false; mv .git/modules/lib/HEAD HEAD.moved";
+    world.write("app/cybervisor.yaml", format!("stages: [{{name: A, command: '{hide}'}}]"));
+    world.run(RUN);
+    assert!(!world.read("app/.git/modules/lib/config").contains("fsmonitor"));
+}
+
+#[test]
+fn the_notice_warns_of_a_commit_and_names_the_file_as_the_option_takes_it() {
+    let mut world = sandboxed_world(
+        "echo '{\"a\": 1}' >../.mcp.json; git add ..; git commit -qm a; verdict A ok",
+    );
+    world.write("app/package/cybervisor.yaml", ONE_STAGE);
+    world.enter_dir("app/package");
+    let notices = world.run_report(RUN, 0)["sandbox_notices"].to_string();
+    assert!(notices.contains("undone: [WORLD]/app/.mcp.json."), "{notices}");
+    assert!(notices.contains("HEAD has moved too"), "{notices}");
+}
+
+#[test]
+fn a_run_that_destroys_the_history_is_not_verified() {
+    let world = sandboxed_world(
+        "rm -rf .git; git init -q; echo n >n; git add .; git commit -qm n; verdict A ok",
+    );
+    let output = world.run("cybervisor 'do it' --check true");
+    output.assert_failure(3, "it destroyed the repository's history");
+    assert!(!world.run("cybervisor undo").stderr.contains("reset"));
 }
 
 #[test]

@@ -38,10 +38,7 @@ fn a_session_is_confined_says_so_and_is_widened_from_a_later_turn_on() {
         assert_eq!(world.run_ok(&format!("cyborgy sessions attach {id}")), "refused");
         assert!(!world.path("app/.git/hooks/pre-commit").exists());
         let notices = world.event_values(&id, "notice", "/text").join("\n");
-        assert!(
-            notices.contains("Sandbox: Landlock ABI") && notices.contains("undone"),
-            "{notices}"
-        );
+        assert!(notices.contains("undone"), "{notices}");
         assert!(world.run_ok(&format!("cyborgy sessions show {id}")).contains("Landlock ABI"));
 
         // The warm agent is replaced, as it could not leave its sandbox.

@@ -1,7 +1,7 @@
 //! Supports Grok Build, which accepts our prompt through `--rules`, and reads MCP servers only from
 //! its config.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
@@ -15,6 +15,7 @@ use crate::agent::{
     Agent, AgentArgs, Invocation, LaunchContext, MAX_ARGUMENT_BYTES, ModelSource, ModelSourceKind,
     UsageSource,
 };
+use crate::config_edit::ConfigEntry;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::model_catalog::Model;
 use crate::model::profile::Profile;
@@ -93,7 +94,7 @@ pub static AGENT: Agent = Agent {
             Ok(StatePaths::new(home_dir(env)?, &settings))
         },
         project_settings: &[".grok/hooks", ".grok/lsp.json", ".grok/plugins"],
-        remove_harmless_keys: |_, settings| state::remove_keys(settings, &["models", "ui"]),
+        remove_harmless_keys,
     },
     speckit_prefix: "/speckit-",
     model_sources: &[ModelSource {
@@ -106,6 +107,15 @@ pub static AGENT: Agent = Agent {
 
 fn home_dir(env: &Env) -> Result<PathBuf> {
     env.var_dir_or_home("GROK_HOME", ".grok")
+}
+
+fn remove_harmless_keys(_path: &Path, settings: &mut ConfigEntry) {
+    // Grok notes here that it has tidied up after an older release. Other keys name plugins' sources.
+    if let Some(Value::Object(marketplace)) = settings.get_mut("marketplace") {
+        marketplace.remove("default_skills_installs_purged");
+    }
+    settings.retain(|_, value| *value != json!({}));
+    state::remove_keys(settings, &["models", "ui"]);
 }
 
 /// The variable that gives our config entry the MCP server's executable for this launch.

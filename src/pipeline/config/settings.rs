@@ -59,6 +59,13 @@ pub struct PipelineSettings {
     pub diagnostics: Vec<Diagnostic>,
 }
 
+/// Whose settings a file holds.
+#[derive(PartialEq)]
+enum Owner {
+    User,
+    Project,
+}
+
 impl PipelineSettings {
     /// Loads the settings from the project's file if it exists, or else from the user's file.
     ///
@@ -66,13 +73,13 @@ impl PipelineSettings {
     pub fn load(env: &Env) -> Result<Self> {
         let user = match user_settings_path(env) {
             Ok(path) if env.var(env::SANDBOX).is_none() => {
-                Self::from_file(&path)?.unwrap_or_default()
+                Self::from_file(&path, Owner::User)?.unwrap_or_default()
             }
             // The sandbox hides the file, and a user in a container may have no home directory.
             Ok(_) | Err(_) => Self::default(),
         };
         let project = match project_settings_path(env)? {
-            Some(path) => Self::from_file(&path)?,
+            Some(path) => Self::from_file(&path, Owner::Project)?,
             None => None,
         };
         let verifier = VerifierConfig::merge(
@@ -93,7 +100,7 @@ impl PipelineSettings {
     }
 
     /// Parses the settings file at `path`. Returns `None` if it does not exist.
-    fn from_file(path: &Path) -> Result<Option<Self>> {
+    fn from_file(path: &Path, owner: Owner) -> Result<Option<Self>> {
         let Some(source) = fs::read_text_if_exists(path, limits::CONFIG_FILE_BYTES)? else {
             return Ok(None);
         };
@@ -107,6 +114,14 @@ impl PipelineSettings {
         let agent = agent_field.and_then(AgentPreferences::parse_agent);
         let effort = root.get("model_effort").and_then(AgentPreferences::parse_effort);
         let verifier = root.get("llm").map(VerifierConfig::parse).unwrap_or_default();
+        if owner == Owner::Project
+            && verifier.api_key.is_some()
+            && let Some(field) = root.get("llm")
+        {
+            let warning = Error::invalid("agents can read this key, as it is in the project")
+                .hint(format!("move it to ~/{SETTINGS_FILE}, which the sandbox hides"));
+            field.report(Severity::Notice, warning);
+        }
         let secrets = match &verifier.api_key {
             Some(api_key) => vec![api_key.clone()],
             None => Vec::new(),

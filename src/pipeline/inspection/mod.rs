@@ -66,6 +66,12 @@ impl<'a> Inspection<'a> {
             concerns
                 .push(Concern::new(ConcernKind::ChangedNothing, "it changed nothing".to_owned()));
         }
+        if self.store.has_lost_start_commit().await? {
+            let message = "it destroyed the repository's history, which `undo` cannot restore";
+            concerns.push(Concern::new(ConcernKind::DiscardedWork, message.to_owned()));
+            // The other concerns are found by comparing files with that history.
+            return Ok(concerns);
+        }
         let removed_tests = test_files::find_removed(self).await?;
         if !removed_tests.is_empty() {
             let message =

@@ -18,6 +18,7 @@ use crate::pipeline::inspection::Concern;
 use crate::pipeline::run_dir::record::{
     RunRecord, RunWorktree, StageFindings, StageStats, Verdict,
 };
+use crate::sandbox;
 use crate::sys::git;
 
 /// The length to which the task is shortened.
@@ -174,6 +175,10 @@ impl Report {
         }
         let mut steps =
             record.result.as_ref().map(|result| result.hints.clone()).unwrap_or_default();
+        let was_denied = self.sandbox_notices.iter().any(|text| sandbox::is_denial_notice(text));
+        if was_denied && record.is_resumable() {
+            steps.insert(0, "if the work needs a path that was denied, allow it first".to_owned());
+        }
         let is_suggested =
             |steps: &[String], command: &str| steps.iter().any(|step| step.contains(command));
         if record.progress.next_stage.is_some() && !is_suggested(&steps, "cybervisor resume") {

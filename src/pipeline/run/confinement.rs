@@ -17,30 +17,42 @@ use crate::sys::fs;
 /// The file in a project's data directory that has the id and the sandbox of its most recent run.
 const SETTINGS_FILE: &str = "sandbox.json";
 
+/// A run's sandbox, with the settings from which it was made.
+pub(super) struct Confinement {
+    pub sandbox: Sandbox,
+    pub settings: SandboxSettings,
+    /// Whether the files have come to name paths that they did not when the run started.
+    has_ignored_paths: bool,
+}
+
 /// Returns the run's sandbox, or `None` for a dry run that starts no process at all.
 pub(super) fn open(
     plan: &RunPlan,
     record: &RunRecord,
     run_dir: &RunDir,
-) -> Result<Option<(Sandbox, SandboxSettings)>> {
+) -> Result<Option<Confinement>> {
     if !plan.needs_sandbox() {
         return Ok(None);
     }
     let source_dir = record.worktree.as_ref().map_or(&run_dir.root, |tree| &tree.source_dir);
-    let mut settings = match read_saved_settings(plan, record, run_dir)? {
-        Some(saved) => saved,
-        None => plan.sandbox_from_files.clone(),
-    };
-    settings.is_required |= plan.sandbox_from_files.is_required;
-    settings.merge(&plan.sandbox_option);
-    sandbox::anchor_outside_paths(&mut settings, source_dir);
+    let [mut from_files, mut from_options] =
+        [&plan.sandbox_from_files, &plan.sandbox_option].map(Clone::clone);
+    sandbox::anchor_outside_paths(&mut from_files, source_dir);
+    sandbox::anchor_outside_paths(&mut from_options, source_dir);
+
+    let mut settings = read_saved_settings(plan, record, run_dir)?.unwrap_or(from_files.clone());
+    settings.is_required |= from_files.is_required;
+    settings.merge(&from_options);
+    let mut widened = settings.clone();
+    widened.merge(&from_files);
+    let has_ignored_paths = widened != settings;
 
     let run_files = RunFiles {
         pipeline_file: plan.pipeline_file.as_ref().map(|file| source_dir.join(file)),
         records: vec![run_dir::record_path(&run_dir.root), run_dir.root.join(run_dir::REPORT_FILE)],
     };
     let sandbox = Sandbox::new(&plan.app, &settings, run_files)?;
-    Ok(Some((sandbox, settings)))
+    Ok(Some(Confinement { sandbox, settings, has_ignored_paths }))
 }
 
 /// Returns the environment for the supervisor's own commands in the work tree. The files there can
@@ -63,24 +75,18 @@ pub(super) fn save_settings(
 }
 
 /// Says what the sandbox enforces, and warns if the files now ask for more than it allows.
-pub(super) fn log_start(
-    journal: &Journal<'_>,
-    plan: &RunPlan,
-    sandbox: &Sandbox,
-    settings: &SandboxSettings,
-) -> Result<()> {
+pub(super) fn log_start(journal: &Journal<'_>, confinement: &Confinement) -> Result<()> {
+    let sandbox = &confinement.sandbox;
     let status = match sandbox.enforcement() {
         Enforcement::Unavailable => JournalStatus::Warning,
         Enforcement::Off | Enforcement::Landlock { .. } => JournalStatus::Notice,
     };
     journal.log(status, format!("Sandbox: {}", sandbox.describe()))?;
 
-    let count_paths = |settings: &SandboxSettings| settings.write.len() + settings.read.len();
-    let mut widened = settings.clone();
-    widened.merge(&plan.sandbox_from_files);
-    if count_paths(&widened) > count_paths(settings) {
+    if confinement.has_ignored_paths {
         let warning = "the sandbox was fixed when this run started, so the paths that its settings \
-                       have gained since do not apply; `resume --allow-write PATH` adds one";
+                       have gained since do not apply; start a new run, or add one with \
+                       `resume --allow-write PATH`";
         journal.log(JournalStatus::Warning, warning)?;
     }
     Ok(())

@@ -17,6 +17,7 @@ use crate::pipeline::run_dir::checkpoints::RunCheckpoints;
 use crate::pipeline::run_dir::journal::{self, JournalStatus};
 use crate::pipeline::run_dir::record::{self, RunRecord};
 use crate::pipeline::run_dir::{self, RunDir, StartMode, read_only_guard};
+use crate::sandbox;
 use crate::sys::fs;
 
 /// The length to which the objective is truncated in the audit log.
@@ -36,8 +37,10 @@ impl Run<'_> {
             warnings.push(warning);
         }
         let confinement = confinement::open(self.plan, self.record, run_dir)?;
-        if let Some((sandbox, _)) = &confinement {
-            self.record.sandbox = Some(sandbox.describe());
+        if let Some(confinement) = &confinement {
+            self.record.sandbox = Some(confinement.sandbox.describe());
+            // A path that was denied before a `resume` may be allowed now.
+            self.record.sandbox_notices.retain(|notice| !sandbox::is_denial_notice(notice));
         }
         if start_mode == StartMode::FromArtifacts {
             self.load_context_from_artifacts();
@@ -60,8 +63,8 @@ impl Run<'_> {
             None => record::new_run_id()?,
         };
         let backup_dir = run_dir.archive_last_run(&last_run_id, start_mode)?;
-        if let Some((_, settings)) = &confinement {
-            confinement::save_settings(self.plan, self.record, run_dir, settings)?;
+        if let Some(confinement) = &confinement {
+            confinement::save_settings(self.plan, self.record, run_dir, &confinement.settings)?;
         }
         pending_record.commit()?;
         run_dir.remove_if_exists(run_dir::REPORT_FILE.as_ref())?;
@@ -73,9 +76,9 @@ impl Run<'_> {
             warnings.push(warning);
         }
         self.log_start(start_mode, backup_dir.as_deref(), pruned_count)?;
-        if let Some((sandbox, settings)) = confinement {
-            confinement::log_start(&self.journal, self.plan, &sandbox, &settings)?;
-            self.sandbox = Some(sandbox);
+        if let Some(confinement) = confinement {
+            confinement::log_start(&self.journal, &confinement)?;
+            self.sandbox = Some(confinement.sandbox);
         }
         for warning in warnings {
             self.journal.log(JournalStatus::Warning, warning)?;

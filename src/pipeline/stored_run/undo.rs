@@ -128,7 +128,8 @@ impl StoredRun {
         };
         let git = GitRunner::for_repository(&self.app.env, &repository, store.root()).await?;
         let has_moved = git.head_commit().await?.as_deref() != Some(start_commit);
-        Ok(has_moved.then(|| start_commit.to_owned()))
+        let can_move_back = has_moved && !store.has_lost_start_commit().await?;
+        Ok(can_move_back.then(|| start_commit.to_owned()))
     }
 }
 

@@ -4,44 +4,15 @@
 
 use std::path::Path;
 
+use super::git_config::ConfigChange;
 use crate::agent::ALL_AGENTS;
 use crate::config_edit::ConfigEntry;
+use crate::model::limits;
 use crate::sys::env::Env;
-use crate::sys::{fs, git};
+use crate::sys::fs;
 
-/// The settings of a repository that name no command and no other file, as `section.key`.
-const HARMLESS_GIT_KEYS: [&str; 30] = [
-    "branch.description",
-    "branch.gh-merge-base",
-    "branch.merge",
-    "branch.pushremote",
-    "branch.rebase",
-    "branch.remote",
-    "branch.vscode-merge-base",
-    "core.autocrlf",
-    "core.bare",
-    "core.eol",
-    "core.filemode",
-    "core.ignorecase",
-    "core.logallrefupdates",
-    "core.repositoryformatversion",
-    "core.sparsecheckout",
-    "core.sparsecheckoutcone",
-    "core.symlinks",
-    "extensions.objectformat",
-    "gc.auto",
-    "init.defaultbranch",
-    "lfs.access",
-    "lfs.repositoryformatversion",
-    "pull.rebase",
-    "remote.fetch",
-    "remote.gh-resolved",
-    "remote.url",
-    "submodule.active",
-    "submodule.url",
-    "user.email",
-    "user.name",
-];
+/// What Git writes into the file `commondir` of a new linked work tree.
+const USUAL_COMMON_DIR: &str = "../..";
 
 /// Returns whether the file at `path` differs only in harmless settings from its copy at `original`.
 /// The copy is missing if the file is new.
@@ -50,11 +21,14 @@ pub(super) fn is_harmless_change(env: &Env, path: &Path, original: &Path) -> boo
     if !is_file(path) || original.is_symlink() {
         return false;
     }
-    let is_git_config = (path.ends_with("config") || path.ends_with("config.worktree"))
-        && path.with_file_name("HEAD").exists();
-    if is_git_config {
-        let settings = significant_git_settings(path);
-        return settings.is_some() && settings == significant_git_settings(original);
+    if let Some(change) = ConfigChange::read(path, original) {
+        return change.is_harmless();
+    }
+    if path.ends_with("commondir") {
+        let is_in_work_tree_list =
+            path.ancestors().nth(2).is_some_and(|dir| dir.ends_with("worktrees"));
+        let content = fs::read_text(path, limits::PATH_BYTES).unwrap_or_default();
+        return is_in_work_tree_list && content.trim_end() == USUAL_COMMON_DIR;
     }
     let is_agents_config =
         path.extension().is_some_and(|end| end == "json" || end == "jsonc" || end == "toml");
@@ -63,13 +37,6 @@ pub(super) fn is_harmless_change(env: &Env, path: &Path, original: &Path) -> boo
     }
     let settings = significant_agent_settings(env, path, path);
     settings.is_some() && settings == significant_agent_settings(env, path, original)
-}
-
-/// Returns the settings in a Git config file that are not known to be harmless, in their order.
-fn significant_git_settings(file: &Path) -> Option<Vec<git::ConfigSetting>> {
-    let mut settings = git::config_settings(file)?;
-    settings.retain(|setting| !HARMLESS_GIT_KEYS.contains(&setting.key.as_str()));
-    Some(settings)
 }
 
 /// Returns the settings in `file` that are not known to be harmless, if an agent has it at `path`.

@@ -9,6 +9,8 @@
 //! protected/restored/FILE           what a file was last put back to
 //! ```
 
+mod git_config;
+mod git_files;
 mod harmless;
 mod paths;
 
@@ -17,6 +19,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use self::git_config::ConfigChange;
 pub(super) use self::paths::{ProtectedPaths, Scope};
 use super::Sandbox;
 use super::work_tree::WorkTree;
@@ -26,6 +29,7 @@ use crate::error::{Error, Result};
 use crate::model::{limits, text};
 use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
+use crate::sys::git::{self, Repository};
 use crate::sys::process::ProcessId;
 use crate::sys::{self, fs};
 
@@ -37,6 +41,8 @@ const STEP_RECORD_NAME: &str = "step";
 pub struct ProtectedFiles {
     sandbox: Sandbox,
     step: SavedStep,
+    /// The commit that was checked out before the step, if that is known.
+    head_commit: Option<String>,
 }
 
 /// The checkpoint of one step.
@@ -79,7 +85,7 @@ impl ProtectedFiles {
         store.save_state_unsynced(STEP_RECORD_NAME, &record)?;
         let base_dir = base_dir(&state.dirs);
         let step = SavedStep { env: state.env.clone(), base_dir, dir, store, record };
-        Ok(Self { sandbox: sandbox.clone(), step })
+        Ok(Self { sandbox: sandbox.clone(), step, head_commit: head_commit(&state.work_tree) })
     }
 
     /// Puts back the files that have changed, and leaves a notice about them in the sandbox. Fails
@@ -91,23 +97,32 @@ impl ProtectedFiles {
         }
         let kept_dir = self.step.put_back(&changed_paths)?;
         let remaining_paths = self.step.find_changes()?;
-        let root = &self.sandbox.0.work_tree.root;
+        let work_tree = &self.sandbox.0.work_tree;
         if !remaining_paths.is_empty() {
             let message = format!(
                 "these files could run code later, have changed, and cannot be put back: {}",
-                format_files(root, &remaining_paths)
+                format_files(work_tree, &remaining_paths)
             );
             return Err(Error::failed(message).hint("check them before you use Git or an agent"));
         }
 
         let mut message = format!(
             "These files could run code later or sway a verdict, so their changes were undone: {}.",
-            format_files(root, &changed_paths)
+            format_files(work_tree, &changed_paths)
         );
         if kept_dir.exists() {
             message += &format!(" The changed versions are in {}.", kept_dir.display());
         }
         message += " If a change is meant, name its file with `--allow-write`.";
+        let may_be_committed = |path: &FilePath| {
+            let path = to_absolute(path);
+            path.starts_with(&work_tree.root) && !path.starts_with(&work_tree.common_git_dir)
+        };
+        if changed_paths.iter().any(may_be_committed) && head_commit(work_tree) != self.head_commit
+        {
+            message += " HEAD has moved too, and its commit may have other versions of these files: \
+                        look at `git diff HEAD` before you commit or push.";
+        }
         let mut findings = self.sandbox.findings();
         findings.add_change(self.step.env.secrets().masked(&message));
         findings.restored_paths.extend(changed_paths.iter().map(|path| to_absolute(path)));
@@ -147,7 +162,7 @@ pub fn check_interrupted_steps(app: &AppContext) -> Result<()> {
     for dir in interrupted_step_dirs(app, &work_tree)? {
         // A checkpoint that is incomplete belongs to a step that never began.
         let result = match SavedStep::open(app, &dir) {
-            Some(mut step) => step.check_after_kill(&work_tree.root),
+            Some(mut step) => step.check_after_kill(&work_tree),
             None => Ok(()),
         };
         let _ = fs::remove(&dir);
@@ -187,7 +202,7 @@ impl SavedStep {
         self.record.paths.records.contains(&to_absolute(path).into())
     }
 
-    fn check_after_kill(&mut self, root: &Path) -> Result<()> {
+    fn check_after_kill(&mut self, work_tree: &WorkTree) -> Result<()> {
         self.restore_records()?;
         let mut other_paths = self.find_changes()?;
         other_paths.retain(|path| !self.is_run_record(path));
@@ -202,7 +217,7 @@ impl SavedStep {
         let message = format!(
             "these files could run code later, and have changed in or since a turn that was cut \
              off: {}",
-            format_files(root, &other_paths)
+            format_files(work_tree, &other_paths)
         );
         let hint = format!(
             "undo what you did not change yourself, with the originals in {}; then try again",
@@ -230,8 +245,8 @@ impl SavedStep {
         Ok(paths)
     }
 
-    /// Makes the files at `paths` as they were before the step. Returns the folder that has what
-    /// was in their place, if anything was.
+    /// Makes the files at `paths` as they were before the step, apart from Git's harmless settings.
+    /// Returns the folder that has what was in their place, if anything was.
     fn put_back(&self, paths: &[FilePath]) -> Result<PathBuf> {
         let kept_dir = self.new_kept_dir()?;
         let keep = |path: &Path| {
@@ -240,7 +255,19 @@ impl SavedStep {
             fs::move_path(path, &destination)
         };
         let originals = self.store.export_copies(self.store.start(), paths)?;
+        let mut git_settings_to_keep = Vec::new();
+        for path in paths {
+            let full_path = to_absolute(path);
+            let change = ConfigChange::read(&full_path, &originals.path().join(path));
+            let additions = change.map(ConfigChange::into_harmless_additions).unwrap_or_default();
+            if !additions.is_empty() {
+                git_settings_to_keep.push((full_path, additions));
+            }
+        }
         self.store.put_in_place(self.store.start(), paths, originals.path(), keep)?;
+        for (config, additions) in git_settings_to_keep {
+            fs::write_atomic(&config, &git::config_text_with(&config, &additions)?)?;
+        }
 
         for path in paths.iter().map(|path| to_absolute(path)) {
             let note = RestoreNote {
@@ -277,6 +304,10 @@ impl SavedStep {
     }
 }
 
+fn head_commit(work_tree: &WorkTree) -> Option<String> {
+    Repository::open(&work_tree.root)?.read_head_commit()
+}
+
 fn base_dir(dirs: &Dirs) -> PathBuf {
     dirs.data.join("protected")
 }
@@ -303,10 +334,11 @@ fn digest_of_file(path: &Path) -> String {
     text::digest([is_present.as_bytes(), target.as_os_str().as_encoded_bytes(), &content])
 }
 
-/// Lists the files of a checkpoint for a message. Those in the work tree are shown from its `root`.
-fn format_files(root: &Path, paths: &[FilePath]) -> String {
+/// Lists the files of a checkpoint for a message, in the form that `--allow-write` takes.
+fn format_files(work_tree: &WorkTree, paths: &[FilePath]) -> String {
+    let base_dir = &work_tree.working_dir;
     let full_paths: Vec<_> = paths.iter().map(|path| to_absolute(path)).collect();
     let shown_paths: Vec<_> =
-        full_paths.iter().map(|path| path.strip_prefix(root).unwrap_or(path)).collect();
+        full_paths.iter().map(|path| path.strip_prefix(base_dir).unwrap_or(path)).collect();
     text::format_paths(&shown_paths)
 }

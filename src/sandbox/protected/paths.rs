@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use walkdir::{DirEntry, WalkDir};
 
+use super::git_files::{self, GIT_ENTRIES};
 use crate::agent::{ALL_AGENTS, Agent};
 use crate::checkpoint::FilePath;
 use crate::sandbox::SandboxState;
-use crate::sys::dirs::xdg_base_dir;
+use crate::sys::access_policy::Access;
 use crate::sys::{fs, git};
 
-/// The entries of a Git directory that name a command, or that lead Git to other such entries.
-const GIT_ENTRIES: [&str; 4] = ["config", "config.worktree", "commondir", "hooks"];
+/// The programs that Cyborgy finds on the search path, apart from the agents.
+const OWN_PROGRAMS: [&str; 3] = ["bash", "git", "sh"];
 /// Cyborgy's own settings in a project, apart from the pipeline file.
 const OWN_SETTINGS: [&str; 4] =
     [".cybervisor/config.yaml", ".cybervisor/contracts/prompts", "cyborgy.toml", "cyborgy.lock"];
@@ -37,6 +38,8 @@ pub(in crate::sandbox) struct ProtectedPaths {
     roots: Vec<FilePath>,
     /// The folders in which a pipeline file is protected.
     pipeline_dirs: Vec<FilePath>,
+    /// The Git directory in which new work trees and submodules are protected too.
+    common_git_dir: Option<FilePath>,
     /// The Git directories of other work trees and of submodules, which may be removed as a whole.
     removable_dirs: Vec<FilePath>,
     /// The files and folders that the user has allowed to change.
@@ -64,6 +67,7 @@ impl ProtectedPaths {
         if let Scope::All { agent } = scope {
             paths.add_own_settings(sandbox);
             paths.add_git_files(sandbox);
+            paths.add_programs(sandbox, agent);
             let agents_paths = agent.and_then(|agent| (agent.state.locate)(&sandbox.env).ok());
             for path in agents_paths.iter().flat_map(|paths| &paths.settings) {
                 paths.add(path);
@@ -74,8 +78,11 @@ impl ProtectedPaths {
         let root = &sandbox.work_tree.root;
         let exempt = sandbox.user_writable.iter().filter(|path| !root.starts_with(path));
         paths.exempt = exempt.map(|path| path.as_path().into()).collect();
-        if sandbox.policy.is_some() {
-            paths.keep_only_writable(sandbox, scope);
+        paths.add_targets_of_links();
+        if let (Scope::All { agent }, Some(_)) = (scope, &sandbox.policy) {
+            // Any change in a place that the step cannot write to is the user's own.
+            let is_writable = writable_places(sandbox, agent);
+            paths.roots.retain(|root| is_writable(root));
         }
         paths.roots.sort();
         paths.roots.dedup();
@@ -89,6 +96,11 @@ impl ProtectedPaths {
         for root in &self.roots {
             files.extend(list_tree(root));
         }
+        let git_dirs = self.common_git_dir.iter().flat_map(|dir| git_files::nested_git_dirs(dir));
+        for git_dir in git_dirs.filter(|dir| !self.removable_dirs.iter().any(|old| **old == **dir))
+        {
+            files.extend(GIT_ENTRIES.iter().flat_map(|name| list_tree(&git_dir.join(name))));
+        }
         for dir in &self.pipeline_dirs {
             files.extend(fs::list_dir(dir).into_iter().filter(|path| is_pipeline_file(path)));
         }
@@ -101,16 +113,17 @@ impl ProtectedPaths {
 
     /// Returns whether `path` is gone with its whole work tree or submodule, which is ordinary work.
     pub fn was_removed_with_its_dir(&self, path: &Path) -> bool {
-        self.removable_dirs.iter().any(|dir| path.starts_with(dir) && !dir.join("HEAD").exists())
+        self.removable_dirs.iter().any(|dir| path.starts_with(dir) && !dir.exists())
     }
 
     /// Protects `path`. If it leads through a link, that protects the link and what it leads to.
     fn add(&mut self, path: &Path) {
-        self.roots.push(path.into());
-        let real_path = fs::canonicalize_lenient(path);
-        if real_path != path {
-            self.roots.push(real_path.into());
-        }
+        self.roots.push(fs::canonicalize_lenient(path).into());
+        // A path with `..` in it would list the same files again, under another name.
+        let plain_path = path.ancestors().find(|part| part.ends_with("..")).and_then(|start| {
+            Some(fs::canonicalize_lenient(start).join(path.strip_prefix(start).ok()?))
+        });
+        self.roots.push(plain_path.as_deref().unwrap_or(path).into());
     }
 
     fn add_own_settings(&mut self, sandbox: &SandboxState) {
@@ -130,23 +143,17 @@ impl ProtectedPaths {
         // In a linked work tree this is a file, which names the Git directory.
         self.roots.push(work_tree.root.join(".git").into());
         self.add_git_dir(&work_tree.common_git_dir);
-
-        let env = &sandbox.env;
-        let mut configs = vec![work_tree.common_git_dir.join("config")];
-        configs.extend(env.user_home().map(|home| home.join(".gitconfig")));
-        let config_dir = xdg_base_dir(env, "XDG_CONFIG_HOME", ".config");
-        configs.extend(config_dir.map(|dir| dir.join("git/config")));
-        for config in &configs {
-            if let Some(hooks_dir) = git::config_value(config, "core.hooksPath") {
-                self.add(&work_tree.root.join(hooks_dir));
-            }
-            if let Some(included) = git::config_value(config, "include.path") {
-                self.add(&config.with_file_name("").join(included));
-            }
+        self.common_git_dir = Some(work_tree.common_git_dir.as_path().into());
+        for git_dir in git_files::nested_git_dirs(&work_tree.common_git_dir) {
+            self.add_git_dir(&git_dir);
+            self.removable_dirs.push(git_dir.into());
+        }
+        for path in git_files::paths_named_in_config(&sandbox.env, work_tree) {
+            self.add(&path);
         }
     }
 
-    /// Protects a Git directory, and those of its linked work trees and its submodules.
+    /// Protects the files of a Git directory, and the file that leads a submodule to it.
     fn add_git_dir(&mut self, git_dir: &Path) {
         for name in GIT_ENTRIES {
             self.add(&git_dir.join(name));
@@ -155,34 +162,46 @@ impl ProtectedPaths {
             let pointer = fs::canonicalize_lenient(&git_dir.join(submodule_root)).join(".git");
             self.roots.push(pointer.into());
         }
+    }
 
-        let mut pending = fs::list_dir(&git_dir.join("worktrees"));
-        pending.extend(fs::list_dir(&git_dir.join("modules")));
-        while let Some(dir) = pending.pop() {
-            if dir.is_symlink() {
+    /// Protects the names of the programs that Cyborgy runs, in each writable folder on the search
+    /// path, such as that of a Python environment. A file there would take the program's place.
+    fn add_programs(&mut self, sandbox: &SandboxState, agent: Option<&'static Agent>) {
+        let is_writable = writable_places(sandbox, agent);
+        for dir in std::env::split_paths(sandbox.env.var("PATH").unwrap_or_default()) {
+            let dir = fs::canonicalize_lenient(&sandbox.work_tree.working_dir.join(dir));
+            if !is_writable(&dir) {
                 continue;
             }
-            if dir.join("HEAD").exists() {
-                self.removable_dirs.push(dir.as_path().into());
-                self.add_git_dir(&dir);
-            } else {
-                // The name of a submodule can have slashes.
-                pending.extend(fs::list_dir(&dir));
-            }
+            self.roots.extend(OWN_PROGRAMS.map(|name| dir.join(name).into()));
+            // An agent that is installed there may update itself.
+            let agent_paths = ALL_AGENTS.iter().map(|agent| dir.join(agent.name));
+            self.roots.extend(agent_paths.filter(|path| !path.exists()).map(FilePath::from));
         }
     }
 
-    /// Drops the places that the step cannot write to. Any change there is the user's own.
-    fn keep_only_writable(&mut self, sandbox: &SandboxState, scope: Scope) {
-        let work_tree = &sandbox.work_tree;
-        let mut writable_dirs = vec![work_tree.root.clone(), work_tree.common_git_dir.clone()];
-        if let Scope::All { agent: Some(agent) } = scope
-            && let Ok(paths) = (agent.state.locate)(&sandbox.env)
-        {
-            writable_dirs.extend(paths.dirs.iter().map(|dir| fs::canonicalize_lenient(dir)));
-        }
-        let is_writable = |path: &Path| writable_dirs.iter().any(|dir| path.starts_with(dir));
-        self.roots.retain(|root| is_writable(root));
+    /// Protects what the links in protected folders lead to, as when a hook is a link to a script.
+    fn add_targets_of_links(&mut self) {
+        let dirs = self.roots.iter().filter(|root| root.is_dir());
+        let links = dirs.flat_map(|dir| list_tree(dir)).filter(|path| path.is_symlink());
+        let mut targets: Vec<_> = links.map(|link| fs::canonicalize_lenient(&link)).collect();
+        // A link to a folder, such as a skill, is not worth the walk through all that may be in it.
+        targets.retain(|target| !target.is_dir());
+        self.roots.extend(targets.into_iter().map(FilePath::from));
+    }
+}
+
+/// Returns a function that says whether a step by `agent`, or else by a script, is meant to write to
+/// a path. With no Landlock, that is the project and the agent's folders.
+fn writable_places(sandbox: &SandboxState, agent: Option<&Agent>) -> impl Fn(&Path) -> bool {
+    let work_tree = &sandbox.work_tree;
+    let mut dirs = vec![work_tree.root.clone(), work_tree.common_git_dir.clone()];
+    if let Some(paths) = agent.and_then(|agent| (agent.state.locate)(&sandbox.env).ok()) {
+        dirs.extend(paths.dirs.iter().map(|dir| fs::canonicalize_lenient(dir)));
+    }
+    move |path| {
+        let access = sandbox.policy.as_ref().map(|base_policy| base_policy.policy.access_to(path));
+        access >= Some(Access::Write) || dirs.iter().any(|dir| path.starts_with(dir))
     }
 }
 

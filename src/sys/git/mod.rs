@@ -13,7 +13,7 @@ use std::process::Command;
 mod config;
 mod runner;
 
-pub use self::config::{ConfigSetting, config_settings, config_value};
+pub use self::config::{ConfigSetting, config_settings, config_text_with, config_value};
 pub use self::runner::{GitRunner, run};
 use crate::error::{Error, Result};
 use crate::model::session;
@@ -81,7 +81,7 @@ impl Repository {
 
     /// Returns the commit that is checked out, if `HEAD` names a branch that is stored in a file of
     /// its own, as it is after every commit. Otherwise only Git can tell, and this returns `None`.
-    fn read_head_commit(&self) -> Option<String> {
+    pub fn read_head_commit(&self) -> Option<String> {
         let head = fs::read_to_string(self.git_dir.join("HEAD")).ok()?;
         let branch = head.strip_prefix("ref: refs/heads/")?.trim_end();
         let content = fs::read_to_string(self.common_dir.join("refs/heads").join(branch)).ok()?;
