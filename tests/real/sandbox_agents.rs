@@ -137,8 +137,12 @@ fn claude_refreshes_its_login_and_keeps_the_new_one() {
     });
     world.write("home/.claude/.credentials.json", json!({"claudeAiOauth": login}).to_string());
     world.unset_env("ANTHROPIC_API_KEY");
-    let new_tokens = json!({"access_token": "new", "refresh_token": "new", "expires_in": 36_000,
-"scope": "user:inference user:profile",});
+    let new_tokens = json!({
+        "access_token": "new",
+        "refresh_token": "new",
+        "expires_in": 36_000,
+        "scope": "user:inference user:profile",
+    });
     let _proxy = start_login_proxy(&mut world, new_tokens.to_string());
 
     world.run_ok("cybo init --name Atlas --engine claude");

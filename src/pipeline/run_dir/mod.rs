@@ -67,6 +67,8 @@ const INTERNAL_PATHS: [&str; 7] = [
     REJECTED_CHANGES_DIR,
     BACKUPS_DIR,
 ];
+/// The pattern of the files that a kill can leave behind while a record is being replaced.
+const TEMPORARY_FILES: &str = ".cybervisor/.tmp*";
 /// The directories in which agents write their artifacts.
 const ARTIFACT_DIRS: [&str; 2] = [FILE_ARTIFACTS_DIR, CONTRACT_ARTIFACTS_DIR];
 
@@ -186,7 +188,7 @@ impl RunDir {
     fn update_gitignore(&self) -> Result<()> {
         let existing = self.read(GITIGNORE_FILE)?.unwrap_or_default();
         let mut addition = String::new();
-        for path in INTERNAL_PATHS.iter().chain(&ARTIFACT_DIRS) {
+        for path in INTERNAL_PATHS.iter().chain(&ARTIFACT_DIRS).chain([&TEMPORARY_FILES]) {
             let line = path.trim_start_matches(CYBERVISOR_DIR);
             if !existing.lines().any(|existing_line| existing_line == line) {
                 addition += line;
