@@ -126,12 +126,17 @@ impl StartCommit {
     ) -> Result<()> {
         std::fs::create_dir_all(destination).io_context("create", destination)?;
         let git = self.git(env, destination, scratch_dir).await?;
-        git.run(&["read-tree", "--no-recurse-submodules", &self.commit]).await?;
-        let index = git.run(&["ls-files", "-z"]).await?;
-        let committed_paths: HashSet<&[u8]> = split_entries(&index).collect();
-
+        let list_args = ["--literal-pathspecs", "ls-tree", "-r", "-z", "--name-only", &self.commit];
+        let listing = git.run_for_paths(&list_args, paths).await?;
+        let committed_paths: HashSet<&[u8]> = split_entries(&listing).collect();
         let mut paths = paths.to_vec();
         paths.retain(|path| committed_paths.contains(path.as_os_str().as_bytes()));
+        if paths.is_empty() {
+            return Ok(());
+        }
+
+        // The whole tree is read, because any of its `.gitattributes` files may apply.
+        git.run(&["read-tree", "--no-recurse-submodules", &self.commit]).await?;
         git.run_for_paths(&["checkout-index", "--force"], &paths).await?;
         Ok(())
     }

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs::{DirEntry, Metadata};
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +17,9 @@ use super::snapshot::Stat;
 const TOOL_DIR_NAMES: [&str; 5] = ["__pycache__", "node_modules", ".gradle", ".tox", ".nyc_output"];
 /// The files by which a folder says that it is a cache, or a Python environment.
 const CACHE_MARKER_FILES: [&str; 2] = ["CACHEDIR.TAG", "pyvenv.cfg"];
+
+/// The number of files below which a further thread saves no time.
+const MIN_FILES_PER_THREAD: usize = 1000;
 
 /// The part of the file system that checkpoints cover.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -87,7 +92,10 @@ impl Walk<'_> {
             if dir.is_in_work_tree {
                 rules.load_dir(&full_dir);
             }
-            for entry in entries.flatten() {
+            // In this order, consecutive lookups of paths find the same parts of a map in the cache.
+            let mut entries: Vec<_> = entries.flatten().collect();
+            entries.sort_by_cached_key(DirEntry::file_name);
+            for entry in entries {
                 let name = entry.file_name();
                 if name == ".git" {
                     if dir.is_in_work_tree && dir.path != Path::new("") {
@@ -107,14 +115,18 @@ impl Walk<'_> {
                 }
                 if is_dir {
                     pending.push(PendingDir { path: path.to_path_buf(), is_in_work_tree });
-                } else if let Some(stat) = entry.metadata().ok().and_then(stat_of_file) {
+                } else {
                     let is_extra = !is_in_work_tree && !(self.is_known)(&path);
-                    files.push((path, ListedFile { stat, is_extra }));
+                    files.push((path, is_extra));
                 }
             }
         }
+        let stats = stat_in_parallel(root, &files);
+        let listed_files = files.into_iter().zip(stats).filter_map(|((path, is_extra), stat)| {
+            Some((path, ListedFile { stat: stat?, is_extra }))
+        });
         // A map is built faster from all its entries at once.
-        listing.files = files.into_iter().collect();
+        listing.files = listed_files.collect();
         listing
     }
 
@@ -167,6 +179,22 @@ pub fn is_cache_dir(dir: &Path) -> bool {
     TOOL_DIR_NAMES.contains(&name)
         || name.ends_with(".egg-info")
         || CACHE_MARKER_FILES.iter().any(|marker| dir.join(marker).exists())
+}
+
+/// Returns the state of each file below `root`. This is most of the work of a walk.
+fn stat_in_parallel(root: &Path, files: &[(FilePath, bool)]) -> Vec<Option<Stat>> {
+    let stat_all = |files: &[(FilePath, bool)]| -> Vec<_> {
+        let full_paths = files.iter().map(|(path, _)| root.join(path));
+        full_paths.map(|path| stat_of_file(path.symlink_metadata().ok()?)).collect()
+    };
+    let thread_count = thread::available_parallelism().map_or(1, usize::from);
+    let files_per_thread = files.len().div_ceil(thread_count).max(MIN_FILES_PER_THREAD);
+    thread::scope(|scope| {
+        let chunks = files.chunks(files_per_thread);
+        let threads: Vec<_> = chunks.map(|chunk| scope.spawn(|| stat_all(chunk))).collect();
+        let results = threads.into_iter().map(|thread| thread.join());
+        results.flat_map(|stats| stats.unwrap_or_else(|panic| resume_unwind(panic))).collect()
+    })
 }
 
 /// Returns the state of a regular file or a symlink, and `None` for anything else.

@@ -1,5 +1,6 @@
 //! Lists the places that other tools use: their credentials, their caches, devices and sockets.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use crate::sys::dirs::xdg_base_dir;
@@ -178,9 +179,11 @@ pub(super) fn credential_stores(env: &Env) -> Vec<PathBuf> {
 /// Returns the caches of the usual build tools.
 pub(super) fn build_caches(env: &Env) -> Vec<BuildCache> {
     let mut caches = Vec::new();
+    let mut installed_programs = BTreeMap::new();
     for (program, base, names) in BUILD_CACHES {
         let Some(base_dir) = base.resolve(env) else { continue };
-        let is_installed = which::which_in(program, env.var("PATH"), "/").is_ok();
+        let find_program = || which::which_in(program, env.var("PATH"), "/").is_ok();
+        let is_installed = *installed_programs.entry(program).or_insert_with(find_program);
         for name in names {
             caches.push(BuildCache { path: base_dir.join(name), is_needed: is_installed });
         }

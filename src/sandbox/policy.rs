@@ -136,7 +136,7 @@ impl BasePolicy {
     fn resolve(&self, path: &Path) -> Result<PathBuf> {
         let mut path = path.to_owned();
         for _ in 0..MAX_LINKS {
-            let Some(link) = path.ancestors().filter(|part| part.is_symlink()).last() else {
+            let Some(link) = fs::first_link(&path) else {
                 return Ok(fs::canonicalize_lenient(&path));
             };
             let parent_dir = fs::canonicalize_lenient(&link.with_file_name(""));
@@ -204,8 +204,9 @@ fn hide_agents_files(policy: &mut AccessPolicy, env: &Env, work_tree: &WorkTree)
                 continue;
             }
             policy.hide(&real_path);
-            let shared_entries = SHARED_AGENT_ENTRIES.map(|name| real_path.join(name));
-            for entry in shared_entries.iter().filter(|entry| entry.exists()) {
+            let is_shared =
+                |entry: &PathBuf| SHARED_AGENT_ENTRIES.iter().any(|name| entry.ends_with(name));
+            for entry in fs::list_dir(&real_path).into_iter().filter(is_shared) {
                 policy.allow(entry, Access::Read);
             }
             all_dirs.push(real_path);
@@ -218,7 +219,10 @@ fn hide_agents_files(policy: &mut AccessPolicy, env: &Env, work_tree: &WorkTree)
 fn resolve_credential_stores(env: &Env) -> Vec<PathBuf> {
     let mut real_paths = Vec::new();
     for store in known_paths::credential_stores(env) {
-        let Ok(real_path) = store.canonicalize() else { continue };
+        if !store.exists() {
+            continue;
+        }
+        let real_path = fs::canonicalize_lenient(&store);
         let links = fs::list_dir(&real_path).into_iter().filter(|entry| entry.is_symlink());
         real_paths.extend(links.filter_map(|link| link.canonicalize().ok()));
         real_paths.push(real_path);

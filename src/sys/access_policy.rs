@@ -29,7 +29,8 @@ pub struct AccessPolicy {
     /// The version of Landlock's interface with which the policy is enforced.
     pub abi: u8,
     /// The rules, by absolute paths with no links. The deepest rule above a file decides.
-    rules: BTreeMap<PathBuf, Access>,
+    /// The keys are not `PathBuf`s, which take far longer to compare.
+    rules: BTreeMap<OsString, Access>,
 }
 
 impl AccessPolicy {
@@ -40,7 +41,7 @@ impl AccessPolicy {
 
     /// Hides `path`, except for what deeper rules allow.
     pub fn hide(&mut self, path: impl Into<PathBuf>) {
-        self.rules.insert(path.into(), Access::Hidden);
+        self.set_rule(&path.into(), Access::Hidden);
     }
 
     /// Gives at least `access` to `path`, except for what deeper rules hide.
@@ -51,27 +52,34 @@ impl AccessPolicy {
         }
         // A deeper rule that allows less was not meant to take anything away.
         for (deeper_path, deeper_access) in &mut self.rules {
-            if deeper_path.starts_with(&path) && *deeper_access != Access::Hidden {
+            if *deeper_access != Access::Hidden && Path::new(deeper_path).starts_with(&path) {
                 *deeper_access = access.max(*deeper_access);
             }
         }
-        self.rules.insert(path, access);
+        self.set_rule(&path, access);
+    }
+
+    fn set_rule(&mut self, path: &Path, access: Access) {
+        // Rebuilding the path from its components gives each path only one spelling.
+        self.rules.insert(PathBuf::from_iter(path).into(), access);
     }
 
     /// Gives `path` a rule of its own, with the access that it has. The path then keeps that access
     /// even if a folder above it cannot be listed.
     pub fn keep_separate_rule(&mut self, path: &Path) {
-        self.rules.insert(path.to_owned(), self.access_to(path));
+        self.set_rule(path, self.access_to(path));
     }
 
     /// Returns whether a path below the folder `dir` is hidden.
     pub fn hides_anything_in(&self, dir: &Path) -> bool {
-        self.rules.iter().any(|(path, access)| *access == Access::Hidden && path.starts_with(dir))
+        let mut hidden_rules = self.rules.iter().filter(|(_, access)| **access == Access::Hidden);
+        hidden_rules.any(|(path, _)| Path::new(path).starts_with(dir))
     }
 
     /// Returns the access to an absolute path that has no links.
     pub fn access_to(&self, path: &Path) -> Access {
-        let deepest_rule = path.ancestors().find_map(|ancestor| self.rules.get(ancestor));
+        let deepest_rule =
+            path.ancestors().find_map(|ancestor| self.rules.get(ancestor.as_os_str()));
         deepest_rule.copied().unwrap_or(Access::Hidden)
     }
 
@@ -81,24 +89,25 @@ impl AccessPolicy {
         &self,
         access: Access,
         list_dir: impl Fn(&Path) -> Vec<PathBuf>,
-    ) -> BTreeSet<PathBuf> {
+    ) -> Vec<PathBuf> {
         if access == Access::Hidden {
-            return BTreeSet::from(["/".into()]);
+            return vec!["/".into()];
         }
         let (allowed, denied): (Vec<_>, Vec<_>) =
             self.rules.iter().partition(|(_, rule)| **rule >= access);
-        let dirs_to_split: BTreeSet<&Path> =
-            denied.iter().flat_map(|(path, _)| path.ancestors().skip(1)).collect();
+        let dirs_above_denied =
+            denied.iter().flat_map(|(path, _)| Path::new(path).ancestors().skip(1));
+        let dirs_to_split: BTreeSet<&OsStr> = dirs_above_denied.map(Path::as_os_str).collect();
 
-        let mut paths = BTreeSet::new();
-        let mut pending: Vec<PathBuf> = allowed.into_iter().map(|(path, _)| path.clone()).collect();
+        let mut paths = Vec::new();
+        let mut pending: Vec<PathBuf> = allowed.into_iter().map(|(path, _)| path.into()).collect();
         while let Some(path) = pending.pop() {
-            if dirs_to_split.contains(path.as_path()) {
+            if dirs_to_split.contains(path.as_os_str()) {
                 // An entry with a rule of its own is either denied, or was pending from the start.
                 let entries = list_dir(&path).into_iter();
-                pending.extend(entries.filter(|entry| !self.rules.contains_key(entry)));
+                pending.extend(entries.filter(|entry| !self.rules.contains_key(entry.as_os_str())));
             } else {
-                paths.insert(path);
+                paths.push(path);
             }
         }
         paths

@@ -2,11 +2,12 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{AtFlags, FileType, OFlags, statat};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, openat2, statat};
 use tempfile::TempPath;
 
 use crate::config_edit::{ConfigEntry, ConfigFormat};
@@ -172,9 +173,49 @@ impl AtomicFile {
     }
 }
 
+/// What following a path leads to.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Lookup {
+    /// The path exists, and no part of it is a link.
+    Found,
+    /// The path does not exist, and no part of it is a link.
+    Missing,
+    /// A part of the path may be a link.
+    Indirect,
+}
+
+/// Looks a path up with one system call, where resolving it takes one for each of its parts. The
+/// sandbox does this for hundreds of paths at every launch.
+pub fn look_up(path: &Path) -> Lookup {
+    match open_without_links(path) {
+        Ok(_) => Lookup::Found,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Lookup::Missing,
+        Err(_) => Lookup::Indirect,
+    }
+}
+
+/// Opens a handle that only refers to `path`. Fails if any part of the path is a link.
+pub(super) fn open_without_links(path: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    Ok(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+}
+
+/// Returns the shortest part of `path` that is a link, if any is.
+pub fn first_link(path: &Path) -> Option<&Path> {
+    if look_up(path) != Lookup::Indirect {
+        return None;
+    }
+    path.ancestors().filter(|part| part.is_symlink()).last()
+}
+
 /// Resolves the links in an absolute path, even if the path or the target of a link does not exist
 /// yet. Returns the path unchanged if it cannot be resolved for any other reason.
 pub fn canonicalize_lenient(path: &Path) -> PathBuf {
+    let is_plain =
+        path.is_absolute() && !path.components().any(|part| part == Component::ParentDir);
+    if is_plain && look_up(path) != Lookup::Indirect {
+        return path.components().collect();
+    }
     let error = match path.canonicalize() {
         Ok(real_path) => return real_path,
         Err(error) => error,

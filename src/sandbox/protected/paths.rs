@@ -10,7 +10,8 @@ use crate::agent::{ALL_AGENTS, Agent};
 use crate::checkpoint::FilePath;
 use crate::sandbox::SandboxState;
 use crate::sys::access_policy::Access;
-use crate::sys::{fs, git};
+use crate::sys::fs::{self, Lookup};
+use crate::sys::git;
 
 /// The programs that Cyborgy finds on the search path, apart from the agents.
 const OWN_PROGRAMS: [&str; 3] = ["bash", "git", "sh"];
@@ -78,14 +79,14 @@ impl ProtectedPaths {
         let root = &sandbox.work_tree.root;
         let exempt = sandbox.user_writable.iter().filter(|path| !root.starts_with(path));
         paths.exempt = exempt.map(|path| path.as_path().into()).collect();
+        paths.roots.sort();
+        paths.roots.dedup();
         paths.add_targets_of_links();
         if let (Scope::All { agent }, Some(_)) = (scope, &sandbox.policy) {
             // Any change in a place that the step cannot write to is the user's own.
             let is_writable = writable_places(sandbox, agent);
             paths.roots.retain(|root| is_writable(root));
         }
-        paths.roots.sort();
-        paths.roots.dedup();
         paths
     }
 
@@ -104,6 +105,8 @@ impl ProtectedPaths {
         for dir in &self.pipeline_dirs {
             files.extend(fs::list_dir(dir).into_iter().filter(|path| is_pipeline_file(path)));
         }
+        files.sort();
+        files.dedup();
         files.retain(|file| {
             let is_record = self.records.iter().any(|record| **record == **file);
             is_record || !self.exempt.iter().any(|exempt| file.starts_with(exempt))
@@ -182,8 +185,8 @@ impl ProtectedPaths {
 
     /// Protects what the links in protected folders lead to, as when a hook is a link to a script.
     fn add_targets_of_links(&mut self) {
-        let dirs = self.roots.iter().filter(|root| root.is_dir());
-        let links = dirs.flat_map(|dir| list_tree(dir)).filter(|path| path.is_symlink());
+        let files = self.roots.iter().flat_map(|root| list_tree(root));
+        let links = files.filter(|path| path.is_symlink());
         let mut targets: Vec<_> = links.map(|link| fs::canonicalize_lenient(&link)).collect();
         // A link to a folder, such as a skill, is not worth the walk through all that may be in it.
         targets.retain(|target| !target.is_dir());
@@ -208,7 +211,10 @@ fn writable_places(sandbox: &SandboxState, agent: Option<&Agent>) -> impl Fn(&Pa
 /// Returns the files at or below `root`, without following any link. If a folder on the way to
 /// `root` is a link, returns that link.
 fn list_tree(root: &Path) -> Vec<PathBuf> {
-    if let Some(link) = root.ancestors().filter(|path| path.is_symlink()).last() {
+    if fs::look_up(root) == Lookup::Missing {
+        return Vec::new();
+    }
+    if let Some(link) = fs::first_link(root) {
         return vec![link.to_owned()];
     }
     let is_skipped = |entry: &DirEntry| {

@@ -3,15 +3,12 @@
 //! Landlock's interface has a version, the ABI. Each one can restrict more than the one before.
 
 use std::io;
-use std::os::fd::OwnedFd;
-use std::path::Path;
 use std::process::{Child, Command};
 
 use landlock::{
     ABI, Access as _, AccessFs, BitFlags, LandlockStatus, PathBeneath, RestrictSelf, Ruleset,
     RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
 };
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::thread::CapabilitySet;
 
 use crate::sys::access_policy::{Access, AccessPolicy};
@@ -83,8 +80,9 @@ fn enforce(policy: &AccessPolicy) -> Result<RulesetStatus, landlock::RulesetErro
             continue;
         }
         for path in policy.paths_with(access, fs::list_dir) {
-            // The library leaves out the rights that apply only to folders if this is a file.
-            if let Some(file) = open_without_links(&path) {
+            // A link needs no rule, as its target has its own, and following it could allow a
+            // hidden folder. For a file, the library leaves out the rights that only folders have.
+            if let Ok(file) = fs::open_without_links(&path) {
                 ruleset = ruleset.add_rule(PathBeneath::new(file, rights))?;
             }
         }
@@ -104,13 +102,6 @@ fn rights_added_by(access: Access) -> BitFlags<AccessFs> {
         }
         Access::Connect => AccessFs::ResolveUnix.into(),
     }
-}
-
-/// Opens a path for a rule. Returns `None` if it is missing, or if any part of it is a link. A link
-/// needs no rule, as its target has its own, and following it could allow a hidden folder.
-fn open_without_links(path: &Path) -> Option<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::CLOEXEC;
-    rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok()
 }
 
 /// Takes the dangerous capabilities from this thread. Landlock has set `no_new_privs`, so running a
