@@ -12,7 +12,7 @@ fn project(files: &[(&str, &str)]) -> World {
     World::assert_offline();
     let mut world = git_world();
     let path = ["CYBORGY_TEST_BUILD_TOOLS", "CYBORGY_TEST_PATH"].map(std::env::var);
-    let path = path.map(|dirs| dirs.expect("scripts/test installs the tools")).join(":");
+    let path = path.map(|dirs| dirs.unwrap()).join(":");
     world.set_env("PATH", format!("{}:{path}", world.path("bin").display()));
     for (name, content) in files {
         world.write(&format!("app/{name}"), content);
