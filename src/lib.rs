@@ -14,6 +14,7 @@ mod config_edit;
 mod cybo;
 mod error;
 mod error_log;
+mod history;
 mod launch;
 mod mcp;
 mod model;

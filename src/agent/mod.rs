@@ -15,6 +15,7 @@ mod probe;
 mod prober;
 mod protocol;
 mod state;
+pub mod transcript;
 
 use std::path::PathBuf;
 
@@ -33,6 +34,7 @@ pub use self::probe::{Framing, Probe};
 pub use self::prober::{MODEL_CATALOG_TTL, ModelSourceKind, Prober};
 use self::prober::{ModelSource, UsageSource};
 use self::state::AgentState;
+use self::transcript::TranscriptFormat;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::cybo::ModelChoice;
 pub use crate::model::session::ApprovalPolicy;
@@ -82,6 +84,10 @@ pub struct Agent {
     pub native_config: NativeConfig,
     /// The files that the agent keeps, which the sandbox opens to it and hides from other agents.
     pub state: AgentState,
+    /// How to read the conversations that the agent saves, if that is known.
+    pub transcripts: Option<TranscriptFormat>,
+    /// The argument that, followed by a prompt, runs one turn without a terminal.
+    pub headless_arg: &'static str,
     /// The prefix of Spec Kit's commands in this agent, such as `/speckit-`.
     pub speckit_prefix: &'static str,
     /// The ways to list the agent's models, in order of preference.
@@ -137,13 +143,10 @@ impl Agent {
     /// Returns the path of the agent's own transcript of a conversation, if one can be found on
     /// this machine.
     pub fn find_transcript(&self, env: &Env, conversation_id: &str) -> Option<PathBuf> {
-        let find_transcripts_dir = self.driver.transcripts_dir?;
-        let transcripts_dir = find_transcripts_dir(env).ok()?;
-        walkdir::WalkDir::new(transcripts_dir)
-            .into_iter()
-            .flatten()
-            .find(|entry| entry.file_name().to_string_lossy().contains(conversation_id))
-            .map(walkdir::DirEntry::into_path)
+        let transcripts = (self.transcripts.as_ref()?.list)(env).ok()?;
+        // An agent could not make use of a database that holds all conversations.
+        let mut files = transcripts.into_iter().filter(|transcript| transcript.size > 0);
+        files.find(|file| file.name.contains(conversation_id)).map(|file| file.path)
     }
 
     /// Returns whether `args` start a conversation. A request for help or for the version does

@@ -45,6 +45,8 @@ pub struct LaunchInputs {
     pub(super) briefing: Briefing,
     /// The overlay with the skills that the briefing lists.
     pub(super) plugin_dir: PathBuf,
+    /// The record of a conversation for the agent to carry on, or an empty string.
+    pub(super) handover: String,
     pub(super) outage: Option<Outage>,
 }
 
@@ -122,6 +124,7 @@ impl LaunchInputs {
             overlays,
             briefing,
             plugin_dir,
+            handover: String::new(),
             outage,
         })
     }

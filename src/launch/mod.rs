@@ -35,6 +35,8 @@ const MAX_WRAPPER_DEPTH: u32 = 8;
 /// Builds the overlays for a wrapper command (`cyborgy AGENT`), and returns the agent's arguments
 /// and environment variables.
 ///
+/// `handover` is the record of a conversation for the agent to carry on, or an empty string.
+///
 /// The overlays are kept for as long as this process lives, even after it execs the agent. If the
 /// server is unavailable, the launch goes ahead with cached data, and the result has a warning.
 pub async fn prepare_wrapper(
@@ -42,9 +44,10 @@ pub async fn prepare_wrapper(
     agent: &Agent,
     args: AgentArgs,
     persona: String,
+    handover: String,
 ) -> Result<Invocation> {
     let working_dir = agent.working_dir(&args, &app.env)?;
-    let inputs = LaunchInputs::for_wrapper(app, &working_dir).await?;
+    let inputs = LaunchInputs { handover, ..LaunchInputs::for_wrapper(app, &working_dir).await? };
     let driver_options = None;
     build_invocation(app, agent, args, &inputs, persona, driver_options)
 }
@@ -59,7 +62,21 @@ fn build_invocation(
     persona: String,
     driver_options: Option<&DriverOptions>,
 ) -> Result<Invocation> {
-    let LaunchInputs { mode, working_dir, caller, overlays, briefing, plugin_dir, outage } = inputs;
+    let LaunchInputs {
+        mode,
+        working_dir,
+        caller,
+        overlays,
+        briefing,
+        plugin_dir,
+        handover,
+        outage,
+    } = inputs;
+    let mut notes = brief::render_notes(&briefing.notes);
+    if !handover.is_empty() {
+        // A conversation is as private as the notes, so it takes their way to the agent.
+        notes = brief::join_sections([handover.as_str(), &notes]);
+    }
     let launch = LaunchContext {
         env: &app.env,
         dirs: &app.dirs,
@@ -70,7 +87,7 @@ fn build_invocation(
         } else {
             brief::MEMORY_GUIDE
         },
-        notes: brief::render_notes(&briefing.notes),
+        notes,
         role_instructions: briefing.role.as_ref().map(brief::render_role).unwrap_or_default(),
         persona,
         driver_options,

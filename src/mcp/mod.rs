@@ -2,6 +2,7 @@
 
 mod apis;
 mod files;
+mod history;
 mod local_state;
 mod memory;
 mod session;
@@ -38,7 +39,7 @@ use crate::model::workspace::Caller;
 use crate::sys::env;
 
 /// All tools, in the order in which the server lists them.
-const TOOLS: [ToolEntry; 13] = [
+const TOOLS: [ToolEntry; 14] = [
     ToolEntry::new::<memory::Remember>(),
     ToolEntry::new::<memory::Recall>(),
     ToolEntry::new::<memory::Forget>(),
@@ -46,6 +47,7 @@ const TOOLS: [ToolEntry; 13] = [
     ToolEntry::new::<skills::LoadSkill>(),
     ToolEntry::new::<workspace::GetWorkspace>(),
     ToolEntry::new::<session::SessionHistory>(),
+    ToolEntry::new::<history::SearchHistory>(),
     ToolEntry::new::<files::SendFileToUser>(),
     ToolEntry::new::<files::ShowFile>(),
     ToolEntry::new::<apis::SearchApis>(),

@@ -78,6 +78,12 @@ pub const FALLBACKS_PER_SESSION: Limit =
 /// The maximum number of paths with which the user may widen the sandbox.
 pub const SANDBOX_PATHS: Limit =
     Limit::count("the sandbox", 100, "allowed paths", "name a folder that holds several of them");
+/// The maximum size of one line of an agent's transcript, or of one that is a single document.
+pub const TRANSCRIPT_RECORD_BYTES: Limit =
+    Limit::bytes("a transcript's record", 32 * MIB, "this conversation cannot be indexed");
+/// The maximum number of events with which a session starts if it adopts a conversation.
+pub const ADOPTED_EVENTS: Limit =
+    Limit::count("an adopted conversation", 5000, "events", "send only the latest");
 /// The maximum length of a folder's path.
 pub const PATH_BYTES: Limit = Limit::bytes("a folder's path", 4 * KIB, "check the path");
 /// The maximum size of a config file.

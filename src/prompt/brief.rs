@@ -45,6 +45,7 @@ Through the Cyborgy tools you share a lasting memory with the other agents that 
                                 decision and its reason, a command that works, a trap, a \
                                 preference of the user. Write one fact per note, clear without \
                                 this conversation. Never store secrets.
+- Call `search_history` when the user refers to earlier work, by any agent, that no note covers.
 - When a note proves wrong, `remember` the correction with `replaces` set to its id.
 ";
 

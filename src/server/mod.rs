@@ -33,6 +33,7 @@ use tokio::sync::mpsc;
 use self::monitoring::Metrics;
 use self::origin_guard::OriginGuard;
 use self::tunnels::TunnelRegistry;
+use crate::client::AppContext;
 use crate::client::{DatabaseLocation, OPS_PATH, SecretKey, device_flow, tunnel};
 use crate::error::{Error, Result};
 use crate::model::address::ServerAddress;
@@ -80,6 +81,9 @@ pub struct ServerSettings {
     pub release_target: Option<ReleaseTarget>,
     /// Whether to remove the stored release target if `release_target` is `None`.
     pub clears_release: bool,
+    /// The context of the user who has started the server, if it serves that user's embedded store.
+    /// The store's first owner is then shown this machine's history.
+    pub owners_machine: Option<AppContext>,
     pub profile: Profile,
 }
 
@@ -89,6 +93,8 @@ struct App {
     origin_guard: OriginGuard,
     tunnels: TunnelRegistry,
     metrics: Metrics,
+    /// See [`ServerSettings::owners_machine`].
+    owners_machine: Option<AppContext>,
     profile: Profile,
 }
 
@@ -160,6 +166,7 @@ impl Server {
             origin_guard,
             tunnels,
             metrics: Metrics::default(),
+            owners_machine: settings.owners_machine,
             profile: settings.profile,
         });
         Ok(Self { address, sign_in_link, release_target, app, listener, tls, signals })

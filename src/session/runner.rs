@@ -14,6 +14,7 @@ use super::repeats::DEFAULT_MAX_REPEATS;
 use crate::agent::{DriverOptions, Engine};
 use crate::client::AppContext;
 use crate::error::Result;
+use crate::history;
 use crate::launch::LaunchMode;
 use crate::model::budget::{Budget, Spending};
 use crate::model::cybo::ModelChoice;
@@ -335,6 +336,18 @@ impl Runner {
             EventPump::new(&mut agent.conversation, observer, options, was_resumed).run().await?;
 
         if let Some(id) = &result.conversation_id {
+            if let Some(recorder) =
+                self.recorder.as_ref().filter(|_| agent.conversation_id.as_ref() != Some(id))
+                && let Engine::Agent(known_agent) = self.config.engine
+            {
+                // Without this note the conversation is still found, only not under its session.
+                let _ = history::link_to_session(
+                    &self.app,
+                    known_agent.name,
+                    id,
+                    &recorder.lease().session,
+                );
+            }
             agent.conversation_id = Some(id.clone());
             self.config.options.resume_id = Some(id.clone());
         }

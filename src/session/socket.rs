@@ -15,6 +15,7 @@ use tokio::task::JoinHandle;
 use crate::client::runner_socket::{self, RawRequest};
 use crate::client::{AppContext, Backend, Backoff};
 use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::history;
 use crate::model::session::Lease;
 use crate::model::workspace::{AgentScope, Caller, WorkspaceIdentity};
 use crate::model::workspace_id::local_folder;
@@ -46,7 +47,8 @@ impl AgentSocket {
         let path = folder.join(format!("{process}.{:08x}", sys::random_u32()?));
         let listener = unix_socket::bind(&path).io_context("listen on", &path)?;
         let (granted_caller, receiver) = watch::channel(None);
-        let accept_task = tokio::spawn(accept_connections(listener, app.backend.clone(), receiver));
+        let accept_task =
+            tokio::spawn(accept_connections(listener, Arc::new(app.clone()), receiver));
         Ok(Self { path, granted_caller, accept_task })
     }
 
@@ -75,7 +77,7 @@ impl Drop for AgentSocket {
 
 async fn accept_connections(
     listener: UnixListener,
-    backend: Arc<Backend>,
+    app: Arc<AppContext>,
     granted_caller: watch::Receiver<Option<Caller>>,
 ) {
     let mut backoff = Backoff::default();
@@ -85,21 +87,26 @@ async fn accept_connections(
             backoff.sleep().await;
             continue;
         };
-        tokio::spawn(serve_connection(stream, backend.clone(), granted_caller.clone()));
+        tokio::spawn(serve_connection(stream, app.clone(), granted_caller.clone()));
     }
 }
 
 async fn serve_connection(
     mut stream: UnixStream,
-    backend: Arc<Backend>,
+    app: Arc<AppContext>,
     granted_caller: watch::Receiver<Option<Caller>>,
 ) {
     let response = async {
         let mut request = runner_socket::read_request(&mut stream).await?;
         let granted = granted_caller.borrow().clone();
-        check_server(&request, &backend)?;
+        check_server(&request, &app.backend)?;
         restrict_caller(&mut request, granted)?;
-        backend.call_raw(request).await
+        if request.name == history::tool::REQUEST_NAME {
+            let question = serde_json::from_str(request.op.get())?;
+            let answer = history::tool::ask(&app, &request.caller, question).await?;
+            return Ok(serde_json::to_vec(&answer)?);
+        }
+        app.backend.call_raw(request).await
     };
     let response = response.await;
     // The write fails if the agent has disconnected, and then no response is needed.

@@ -80,6 +80,16 @@ fn identify_workspace(folder: &Path, dirs: &Dirs) -> Result<WorkspaceIdentity> {
     Ok(identity)
 }
 
+/// Returns the id of the workspace that `folder` belongs to now, and records nothing. The folder
+/// need not exist any more.
+pub fn workspace_id_of(folder: &Path, dirs: &Dirs) -> Result<String> {
+    let folder = fs::canonicalize_lenient(folder);
+    let repository = Repository::discover(&folder);
+    let project_dir =
+        repository.as_ref().map_or(&*folder, Repository::main_worktree_dir).to_owned();
+    Ok(identity_from_origins(&project_dir, repository, &device_id(dirs)?)?.id)
+}
+
 /// Derives a workspace's identity by following `origin` through any chain of local clones.
 ///
 /// The workspace id comes from the remote at the end of the chain, or from the last local folder if

@@ -1,6 +1,7 @@
 //! Reads and edits `config.toml`, which holds the operator's settings for a profile (production or
 //! development).
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -17,9 +18,11 @@ use crate::model::profile::Profile;
 use crate::model::{limits, text};
 
 const CONFIG_FILE: &str = "config.toml";
-const KNOWN_TABLES: [&str; 4] = ["server", "release", "sandbox", "worker"];
+const KNOWN_TABLES: [&str; 5] = ["server", "release", "history", "sandbox", "worker"];
 const VALID_KEYS_HINT: &str = "`[server]` takes `url` and `allow_http`; \
                                `[release]` takes `url` and a list of `keys`; \
+                               `[history]` takes `enabled`, a list to `exclude`, and `prices` with \
+                               `input`, `output`, `cache_read` and `cache_write` for each model; \
                                `[sandbox]` takes `required`, and the lists `write` and `read`; \
                                `[worker]` takes a list of `allowed_dirs`, and the numbers \
                                `max_turns`, `max_warm_agents`, `warm_seconds`, \
@@ -55,6 +58,27 @@ pub struct ReleaseSection {
     pub keys: Option<Vec<String>>,
     /// The address from which releases are downloaded.
     pub url: Option<String>,
+}
+
+/// The `[history]` table.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HistorySection {
+    pub enabled: Option<bool>,
+    /// The folders whose conversations are not indexed.
+    pub exclude: Vec<String>,
+    /// The prices of models, by name.
+    pub prices: BTreeMap<String, ModelPrices>,
+}
+
+/// What a model costs, in US dollars for a million tokens.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ModelPrices {
+    pub input: f64,
+    pub output: f64,
+    pub cache_read: Option<f64>,
+    pub cache_write: Option<f64>,
 }
 
 /// The `[sandbox]` table, which applies to all unattended work on this machine.
@@ -117,6 +141,10 @@ impl Config {
 
     pub fn release(&self) -> Result<ReleaseSection> {
         self.parse_table("release")
+    }
+
+    pub fn history(&self) -> Result<HistorySection> {
+        self.parse_table("history")
     }
 
     pub fn sandbox(&self) -> Result<SandboxSection> {

@@ -11,6 +11,8 @@
 
 mod checkpoints;
 mod extensions;
+mod history;
+mod history_corpus;
 mod load;
 mod pipeline;
 mod recall;
@@ -47,11 +49,12 @@ fn main() -> ExitCode {
         Some(path) => measure(Path::new(path)),
         None => Vec::new(),
     };
-    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 11] = [
+    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 12] = [
         ("speed", &|| speed::measure(&peer_dir("CYBORGY_BENCH_CYBORGY"))),
         ("pipeline", &|| pipeline::measure(&peer_dir("CYBORGY_BENCH_CYBERVISOR")).into()),
         ("checkpoints", &checkpoints::measure),
         ("sandbox", &|| sandbox::measure(&peer_dir("CYBORGY_BENCH_SANDBOX_RUNTIME"))),
+        ("history", &|| history::measure(&peer_dir("CYBORGY_BENCH_HISTORY_PEERS"))),
         ("worker", &worker::measure),
         ("warm", &warm::measure),
         ("extensions", &extensions::measure),

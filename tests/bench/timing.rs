@@ -58,8 +58,13 @@ pub fn time_to_exit_ms(mut command: Command) -> f64 {
 
 /// Returns the peak resident memory of a running process, in MiB.
 pub fn peak_memory_mib(pid: u32) -> f64 {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let field = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix(" kB"));
-    let peak_kib: f64 = field.unwrap().trim().parse().unwrap();
-    peak_kib / 1024.0
+    try_peak_memory_mib(pid).unwrap()
+}
+
+/// Does the same as [`peak_memory_mib`], but returns `None` if the process has exited.
+pub fn try_peak_memory_mib(pid: u32) -> Option<f64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let field = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix(" kB"))?;
+    let peak_kib: f64 = field.trim().parse().ok()?;
+    Some(peak_kib / 1024.0)
 }

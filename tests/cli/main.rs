@@ -34,6 +34,8 @@ mod entry_points;
 mod erasure;
 mod files;
 mod gemini_home;
+mod history;
+mod history_formats;
 mod install;
 mod launcher;
 mod login;

@@ -14,7 +14,7 @@ const LAYERS: [&[&str]; 15] = [
     &["mcp"],
     &["worker", "pipeline"],
     &["session"],
-    &["sandbox"],
+    &["sandbox", "history"],
     &["launch", "cybo", "release", "checkpoint"],
     &["client", "agent", "skills"],
     &["ops", "error_log"],

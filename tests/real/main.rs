@@ -16,6 +16,7 @@ mod every_agent;
 mod extensions;
 mod gemini;
 mod git;
+mod history;
 mod manual;
 mod postgres;
 mod postgres_network;

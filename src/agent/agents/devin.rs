@@ -60,7 +60,6 @@ pub static AGENT: Agent = Agent {
         reclassify_outcome: Driver::KEEP_OUTCOME,
         live_usage: LiveUsage::Nothing,
         providers: &["devin"],
-        transcripts_dir: None,
     },
     native_config: NativeConfig {
         // Newer releases move the MCP servers from `config.json` to `mcp_config.json`.
@@ -84,6 +83,8 @@ pub static AGENT: Agent = Agent {
         project_settings: &[".devin/config.local.json", ".devin/hooks.v1.json"],
         remove_harmless_keys: |_, _| {},
     },
+    transcripts: None,
+    headless_arg: "-p",
     speckit_prefix: "/speckit-",
     model_sources: &[
         ModelSource {

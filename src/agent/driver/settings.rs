@@ -1,12 +1,9 @@
 //! Defines the settings with which the driver runs an agent without a terminal.
 
-use std::path::PathBuf;
-
 use crate::agent::options::DriverOptions;
 use crate::agent::protocol::Protocol;
 use crate::error::Result;
 use crate::model::event::TurnOutcome;
-use crate::sys::env::Env;
 
 /// The settings for running one agent without a terminal.
 #[derive(Debug)]
@@ -26,9 +23,6 @@ pub struct Driver {
     /// The providers whose models the agent can run, under the names that cybos (saved personas)
     /// use. An empty list means that the agent accepts any `provider/model`.
     pub providers: &'static [&'static str],
-    /// Returns the directory in which the agent keeps its transcripts. The name of each transcript
-    /// contains the id of its conversation.
-    pub transcripts_dir: Option<fn(&Env) -> Result<PathBuf>>,
 }
 
 /// The figures that an agent reports during a turn. Each variant includes those before it.

@@ -77,6 +77,7 @@ fn show(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
 pub fn check_all_tables(config: &Config, app: &AppContext) -> Result<()> {
     config.server()?;
     config.release()?;
+    config.history()?;
     sandbox::machine_settings(app)?;
     WorkerSettings::read_section(config, app)?;
     Ok(())

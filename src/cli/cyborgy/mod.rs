@@ -8,6 +8,7 @@ mod direct_store;
 mod doctor;
 mod dump;
 mod files;
+mod history;
 mod login;
 mod mcp;
 mod memory;
@@ -32,6 +33,7 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgMatches, Command, Subcommand};
 
+use self::wrapper::WrapperOptions;
 use super::ui::OutputFormat;
 use super::{ENTRY_POINTS, Exit, Ui, parse_matches};
 use crate::agent::{self, Agent, AgentArgs, Prober};
@@ -41,7 +43,7 @@ use crate::model::duration;
 use crate::model::name::Name;
 
 /// The options of this program that may come before an agent's name. Each of them takes a value.
-const LAUNCH_OPTIONS: [&str; 2] = ["--role", "--cybo"];
+const LAUNCH_OPTIONS: [&str; 3] = ["--role", "--cybo", "--from"];
 
 /// The smallest value that `--timeout` accepts.
 const MIN_PROBE_TIMEOUT: Duration = Duration::from_millis(10);
@@ -55,6 +57,9 @@ enum Commands {
     /// Store and search notes
     #[command(subcommand)]
     Memory(memory::Command),
+    /// Search every agent's conversations, and see what they cost
+    #[command(subcommand)]
+    History(history::Command),
     /// Install and edit skills
     #[command(subcommand)]
     Skills(skills::Command),
@@ -166,7 +171,11 @@ pub fn command() -> Command {
         .value_name("SLUG")
         .value_parser(clap::value_parser!(Name))
         .help("Start the agent as this cybo");
-    let root = Command::default().args([role_option, cybo_option]).subcommands(agent_commands);
+    let from_option = Arg::new("from").long("from").value_name("ID").help(
+        "Have the agent carry on this conversation of any agent: `last`, or an id from `history`",
+    );
+    let options = [role_option, cybo_option, from_option];
+    let root = Command::default().args(options).subcommands(agent_commands);
     Commands::augment_subcommands(root)
         .about("The same memory, skills and roles for every coding agent")
         .subcommand_required(true)
@@ -200,7 +209,13 @@ pub async fn run(
     ui: &Ui,
 ) -> Result<Exit> {
     if let Some(agent) = matches.subcommand_name().and_then(agent::find_by_name) {
-        return wrapper::run(agent, AgentArgs(agent_args), matches.get_one("cybo"), app, ui).await;
+        let options =
+            WrapperOptions { cybo: matches.get_one("cybo"), from: matches.get_one("from") };
+        return wrapper::run(agent, AgentArgs(agent_args), options, app, ui).await;
+    }
+    if matches.contains_id("from") {
+        return Err(Error::usage("`--from` goes only before an agent's name")
+            .hint("to carry a conversation on in a session, run `cyborgy sessions adopt ID`"));
     }
     if matches.contains_id("cybo") {
         return Err(Error::usage("`--cybo` goes only before an agent's name")
@@ -208,6 +223,7 @@ pub async fn run(
     }
     match parse_matches(matches)? {
         Commands::Memory(command) => memory::run(command, app, ui).await?,
+        Commands::History(command) => history::run(command, app, ui)?,
         Commands::Skills(command) => skills::run(command, app, ui).await?,
         Commands::Roles(command) => roles::run(command, app, ui).await?,
         Commands::Workspace(command) => workspace::run(command, app, ui).await?,

@@ -7,7 +7,7 @@ use clap::Args;
 
 use super::direct_store::resolve_database;
 use crate::cli::Ui;
-use crate::client::{AppContext, SecretKey};
+use crate::client::{AppContext, DatabaseLocation, SecretKey};
 use crate::error::{Error, Result};
 use crate::model::address::ServerAddress;
 use crate::model::release_target::ReleaseTarget;
@@ -61,6 +61,7 @@ pub async fn run(args: ServeArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         return Err(Error::usage(message).hint("leave out one of the two"));
     }
     let default_address = SocketAddr::from((Ipv4Addr::LOCALHOST, app.profile.default_port()));
+    let is_embedded = database == DatabaseLocation::Sqlite(app.dirs.store_path());
     let settings = ServerSettings {
         listen: args.listen.unwrap_or(default_address),
         database: database.clone(),
@@ -72,6 +73,7 @@ pub async fn run(args: ServeArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         replica_address: args.advertise,
         release_target,
         clears_release: args.withdraw_release,
+        owners_machine: is_embedded.then(|| app.clone()),
         profile: app.profile,
     };
     let server = Server::open(settings).await?;

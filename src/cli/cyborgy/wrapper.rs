@@ -2,6 +2,7 @@
 //!
 //! This command is called the wrapper, because it stands in for the agent's own command.
 
+use super::history;
 use crate::agent::{Agent, AgentArgs, Invocation};
 use crate::cli::{Exit, Ui};
 use crate::client::AppContext;
@@ -11,25 +12,43 @@ use crate::launch;
 use crate::model::name::Name;
 use crate::sys::process::CpuPinGuard;
 
+/// The prompt for an agent that gets a conversation, and needs a prompt that the user has not given.
+const CONTINUE_PROMPT: &str =
+    "Carry on with the conversation that you were given, from where it stopped.";
+
+/// The options of `cyborgy` that come before an agent's name.
+pub struct WrapperOptions<'a> {
+    pub cybo: Option<&'a Name>,
+    /// The conversation to carry on: `last`, or an id.
+    pub from: Option<&'a String>,
+}
+
 /// Prepares the agent's command line, and returns it as the command that replaces this process.
 ///
 /// Arguments that start no conversation, such as `--version`, are passed on with nothing added.
 pub async fn run(
     agent: &Agent,
-    args: AgentArgs,
-    cybo: Option<&Name>,
+    mut args: AgentArgs,
+    options: WrapperOptions<'_>,
     app: &AppContext,
     ui: &Ui,
 ) -> Result<Exit> {
+    let program = agent.find_executable(&app.env)?;
+    let mut handover = String::new();
+    if let Some(name) = options.from {
+        handover = history::hand_over(name, agent, &args, app, ui)?;
+        if args.0.last().is_some_and(|last_arg| last_arg == agent.headless_arg) {
+            args.0.push(CONTINUE_PROMPT.into());
+        }
+    }
     // A launch spends most of its time exchanging messages with SQLite's thread. It takes a fifth
     // less time when both threads are on the same core.
     let _cpu_pin = CpuPinGuard::pin_to_current_cpu();
-    let program = agent.find_executable(&app.env)?;
     for warning in agent.sync_home(&app.dirs) {
         ui.warn(warning);
     }
     let invocation = if agent.starts_conversation(&args) {
-        prepare_conversation(agent, args, cybo, app, ui).await?
+        prepare_conversation(agent, args, options.cybo, handover, app, ui).await?
     } else {
         let added_args = [];
         Invocation::new(added_args, args)
@@ -45,6 +64,7 @@ async fn prepare_conversation(
     agent: &Agent,
     args: AgentArgs,
     cybo: Option<&Name>,
+    handover: String,
     app: &AppContext,
     ui: &Ui,
 ) -> Result<Invocation> {
@@ -52,7 +72,7 @@ async fn prepare_conversation(
         Some(slug) => find_by_slug(slug, app).await?.prompt(),
         None => String::new(),
     };
-    let invocation = launch::prepare_wrapper(app, agent, args, persona).await?;
+    let invocation = launch::prepare_wrapper(app, agent, args, persona, handover).await?;
     for warning in &invocation.warnings {
         ui.warn(warning);
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::adoption::AdoptedConversation;
 use super::settings_change::SettingsChange;
 use super::txn::SessionTxn;
 use super::{maintenance_table, table};
@@ -68,6 +69,9 @@ pub struct StartSession {
     pub context_limit: Option<u64>,
     /// The session of the agent that starts this one, if an agent does.
     pub parent: Option<SessionId>,
+    /// The conversation that becomes the session's first turns.
+    #[serde(default)]
+    pub adopted: Option<AdoptedConversation>,
 }
 
 impl Op for StartSession {
@@ -88,6 +92,7 @@ impl Op for StartSession {
             fallbacks,
             context_limit,
             parent,
+            adopted,
         } = self;
         if let Some(prompt) = &prompt {
             validate_prompt(prompt)?;
@@ -122,7 +127,9 @@ impl Op for StartSession {
         change.apply(&mut settings);
 
         let cybo_name = stored_cybo.as_ref().map(|cybo| cybo.name.as_str());
-        let title_source = masked_prompt.as_deref().or(prompt.as_deref()).or(cybo_name);
+        let title_source = adopted.as_ref().and_then(AdoptedConversation::first_prompt);
+        let title_source =
+            title_source.or(masked_prompt.as_deref()).or(prompt.as_deref()).or(cybo_name);
         let masked_title = Secrets::default().masked(title_source.unwrap_or_default());
         let title = session::title_from_prompt(&masked_title);
 
@@ -131,6 +138,9 @@ impl Op for StartSession {
         txn.session.parent = parent;
         if let Some(cybo) = stored_cybo {
             table::set_persona(&mut db, &id, cybo.prompt()).await?;
+        }
+        if let Some(adopted) = adopted {
+            adopted.add_to(&mut txn)?;
         }
         if let Some(prompt) = prompt {
             let turn_id = TurnId::first_of(&id);

@@ -6,6 +6,7 @@
 //! both the user and the holder read a session. All of these change a session only through a
 //! [`txn::SessionTxn`]. [`maintenance`] has the work that a worker does outside a session's turns.
 
+mod adoption;
 pub(super) mod assignment;
 mod control;
 mod diff;
@@ -21,6 +22,7 @@ mod settings_change;
 pub(super) mod table;
 pub(super) mod txn;
 
+pub use self::adoption::AdoptedConversation;
 pub(super) use self::control::stop_all;
 pub use self::control::{
     DecideApproval, ReleaseHeldTurns, RemoveSession, SendTurn, StartSession, StopSession,

@@ -249,6 +249,16 @@ impl SessionTxn {
         Ok(turn)
     }
 
+    /// Adds a turn that was taken elsewhere, and has ended. No turn may be running or queued.
+    pub fn add_ended_turn(&mut self, events: &[Event], outcome: TurnOutcome) -> Result<()> {
+        let turn = self.turns.enqueue();
+        for event in events.iter().chain([&Event::TurnEnded { outcome }]) {
+            self.append_event(turn, event)?;
+        }
+        self.turns.end_turn();
+        Ok(())
+    }
+
     /// Applies the settings change of the turn that has just become the current one. The previous
     /// settings are saved, so that cancelling the turn can restore them.
     fn begin_turn(&mut self, change: SettingsChange) {

@@ -17,8 +17,9 @@ use super::account::sign_in_page;
 use super::browser::BrowserSession;
 use super::layout::{NavSection, html_document, logo_link, nav_menu};
 use super::{PageError, PageResult};
+use crate::client::AppContext;
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::access::{AccessLevel, Principal};
+use crate::model::access::{AccessLevel, DEFAULT_OWNER, Principal};
 use crate::model::name::Name;
 use crate::model::workspace::Caller;
 use crate::model::{limits, text};
@@ -100,6 +101,12 @@ fn unreadable_form_error(rejection: &FormRejection) -> Error {
 }
 
 impl BrowserUser {
+    /// Returns the context of the server's machine, if that machine and its history are this user's.
+    pub fn own_machine(&self) -> Option<&AppContext> {
+        let is_first_owner = self.principal.is_owner && self.principal.user == DEFAULT_OWNER;
+        self.app.owners_machine.as_ref().filter(|_| is_first_owner && self.principal.grant.is_full)
+    }
+
     /// Runs `op` as this user, outside any workspace.
     pub async fn call<O: Op + 'static>(&self, op: O) -> Result<O::Output> {
         self.call_in_workspace(NO_WORKSPACE, op).await
@@ -237,7 +244,7 @@ impl BrowserUser {
             a.skip href="#main" { "Skip to the content" }
             header.rail {
                 (logo_link())
-                (nav_menu(current_section, self.principal.is_owner))
+                (nav_menu(current_section, self.principal.is_owner, self.own_machine().is_some()))
                 form.who method="post" action="/sign-out" {
                     (self.csrf_field())
                     span { (self.principal.user) }

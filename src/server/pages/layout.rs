@@ -27,6 +27,7 @@ pub enum NavSection {
     Pipelines,
     Workers,
     Memory,
+    History,
     Skills,
     Roles,
     Cybos,
@@ -37,11 +38,12 @@ pub enum NavSection {
 
 /// The links of the navigation menu. Each has a section, a label, a URL path, and an icon, which is
 /// SVG path data on a 16 by 16 grid.
-const NAV_LINKS: [(NavSection, &str, &str, &str); 10] = [
+const NAV_LINKS: [(NavSection, &str, &str, &str); 11] = [
     (NavSection::Sessions, "Sessions", "/", "M2 3h12v8H7l-3 3v-3H2z"),
     (NavSection::Pipelines, "Pipelines", "/pipelines", "M2 2h5v4H2zM9 10h5v4H9zM4.5 6v6H9"),
     (NavSection::Workers, "Workers", "/workers", "M2 3h12v8H2zM5 14h6M8 11v3"),
     (NavSection::Memory, "Memory", "/memory", "M4 2h8v12l-4-3-4 3z"),
+    (NavSection::History, "History", "/history", "M8 2a6 6 0 1 0 .01 0M8 5v3.5l2.5 1.5"),
     (NavSection::Skills, "Skills", "/skills", "M9 1.5 3 9h5l-1 5.5L13 7H8z"),
     (NavSection::Roles, "Roles", "/roles", "M2 5h12v8H2zM6 5V3h4v2M2 9h12"),
     (NavSection::Cybos, "Cybos", "/cybos", "M3 5h10v8H3zM8 5V2M6 8v2M10 8v2"),
@@ -75,8 +77,11 @@ pub fn standalone_page(title: &str, content: Markup) -> Markup {
 }
 
 /// Renders the navigation menu. Only an owner sees the link to the list of users.
-pub fn nav_menu(current_section: NavSection, is_owner: bool) -> Markup {
-    let links = NAV_LINKS.iter().filter(|(section, ..)| *section != NavSection::Users || is_owner);
+pub fn nav_menu(current_section: NavSection, is_owner: bool, has_history: bool) -> Markup {
+    let links = NAV_LINKS.iter().filter(|(section, ..)| {
+        (*section != NavSection::Users || is_owner)
+            && (*section != NavSection::History || has_history)
+    });
     html! {
         nav aria-label="Sections" {
             @for (section, label, path, icon) in links {

@@ -11,6 +11,7 @@ mod cybos;
 mod device;
 mod extractors;
 mod files;
+mod history;
 mod layout;
 mod markdown;
 mod memory;
@@ -53,6 +54,8 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/files/{id}/image", get(files::image))
         .route("/files/{id}/download", get(files::download))
         .route("/workers", get(workers::list))
+        .route("/history", get(history::list))
+        .route("/history/{id}", get(history::show).post(history::forget))
         .route("/memory", get(memory::list).post(memory::submit))
         .route("/skills", get(skills::list))
         .route("/skills/{name}", get(skills::show).post(skills::submit))

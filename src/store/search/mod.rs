@@ -10,7 +10,7 @@
 //! append to and cut from. A search therefore fetches only a few long strings, and scores them in
 //! this process.
 
-mod tokenizer;
+pub mod tokenizer;
 
 use std::collections::BTreeMap;
 

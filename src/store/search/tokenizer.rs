@@ -1,7 +1,7 @@
 //! Splits text into search terms.
 //!
-//! The store keeps these terms in its index, so any change to the output needs a migration that
-//! rebuilds the index.
+//! The store and the history keep these terms in their indexes, so any change to the output needs
+//! migrations that rebuild those.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -139,6 +139,9 @@ fn split_trailing_number(part: &str) -> [&str; 2] {
 /// Removes the marks that people leave out when they type: European accents, and Hebrew and Arabic
 /// vowel points. The marks of other scripts distinguish words, so they are kept.
 fn strip_accents(text: &str) -> String {
+    if text.is_ascii() {
+        return text.to_owned();
+    }
     let is_optional_mark = |c: char| {
         is_combining_mark(c) && matches!(c, '\u{300}'..='\u{36f}' | '\u{591}'..='\u{6ff}')
     };

@@ -15,6 +15,7 @@ mod real_agents;
 mod run;
 mod server;
 mod terminal;
+mod transcripts;
 mod tunnel;
 mod verifier;
 mod worker;

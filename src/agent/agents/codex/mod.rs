@@ -2,6 +2,7 @@
 
 mod config;
 mod probes;
+mod transcript;
 
 use toml_edit::{Array, Value};
 
@@ -54,7 +55,6 @@ pub static AGENT: Agent = Agent {
         reclassify_outcome: Driver::KEEP_OUTCOME,
         live_usage: LiveUsage::Tokens,
         providers: &["codex", "openai", "openai-codex"],
-        transcripts_dir: Some(|env| Ok(config::home_dir(env)?.join("sessions"))),
     },
     native_config: NativeConfig {
         user_config_paths: |env| Ok(vec![config::home_dir(env)?.join("config.toml")]),
@@ -70,6 +70,8 @@ pub static AGENT: Agent = Agent {
         project_settings: &[".codex/hooks.json", ".codex/rules"],
         remove_harmless_keys: |_, settings| state::remove_keys(settings, &HARMLESS_KEYS),
     },
+    transcripts: Some(transcript::FORMAT),
+    headless_arg: "exec",
     speckit_prefix: "$speckit-",
     model_sources: &[ModelSource {
         label: "codex debug models",

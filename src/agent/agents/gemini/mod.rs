@@ -5,6 +5,7 @@
 
 mod home;
 mod imports;
+mod transcript;
 
 use std::path::Path;
 
@@ -58,7 +59,6 @@ pub static AGENT: Agent = Agent {
         reclassify_outcome: Driver::KEEP_OUTCOME,
         live_usage: LiveUsage::Tokens,
         providers: &["gemini", "google", "google-vertex"],
-        transcripts_dir: None,
     },
     native_config: NativeConfig {
         user_config_paths: |env| Ok(vec![home::real_home(env)?.join(".gemini/settings.json")]),
@@ -78,6 +78,8 @@ pub static AGENT: Agent = Agent {
             state::remove_keys(settings, &["$schema", "model", "ui"])
         },
     },
+    transcripts: Some(transcript::FORMAT),
+    headless_arg: "-p",
     speckit_prefix: "/speckit.",
     model_sources: &[ModelSource {
         label: "gemini --list-models",

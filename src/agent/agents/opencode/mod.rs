@@ -5,6 +5,7 @@
 //! user's `skills.paths`, or make OpenCode install packages into our directory.
 
 mod permissions;
+mod transcript;
 
 use std::path::PathBuf;
 
@@ -67,7 +68,6 @@ pub static AGENT: Agent = Agent {
         reclassify_outcome: Driver::KEEP_OUTCOME,
         live_usage: LiveUsage::Nothing,
         providers: &[],
-        transcripts_dir: None,
     },
     native_config: NativeConfig {
         user_config_paths: |env| {
@@ -93,6 +93,8 @@ pub static AGENT: Agent = Agent {
         ],
         remove_harmless_keys: |_, settings| state::remove_keys(settings, &["$schema"]),
     },
+    transcripts: Some(transcript::FORMAT),
+    headless_arg: "run",
     speckit_prefix: "/speckit.",
     model_sources: &[ModelSource {
         label: "opencode models",

@@ -2,6 +2,8 @@
 //! approvals come from the extension in `extension.mjs`. The extension and its settings are written
 //! to an overlay, which is a generated directory in our cache.
 
+mod transcript;
+
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
@@ -50,7 +52,6 @@ pub static AGENT: Agent = Agent {
         reclassify_outcome: Driver::KEEP_OUTCOME,
         live_usage: LiveUsage::TokensAndCost,
         providers: &[],
-        transcripts_dir: Some(|env| Ok(config_dir(env)?.join("sessions"))),
     },
     native_config: NativeConfig {
         user_config_paths: |env| Ok(vec![config_dir(env)?.join("mcp.json")]),
@@ -66,6 +67,8 @@ pub static AGENT: Agent = Agent {
         project_settings: &[".pi/extensions", ".pi/settings.json"],
         remove_harmless_keys: |_, settings| state::remove_keys(settings, &HARMLESS_KEYS),
     },
+    transcripts: Some(transcript::FORMAT),
+    headless_arg: "-p",
     speckit_prefix: "/speckit.",
     model_sources: &[ModelSource {
         label: "get_available_models over RPC",

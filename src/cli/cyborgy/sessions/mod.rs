@@ -1,5 +1,6 @@
 //! Implements `cyborgy sessions`, which starts, inspects and controls agent sessions.
 
+mod adopt;
 mod follow;
 mod show;
 pub mod start;
@@ -15,6 +16,7 @@ use crate::cli::console::format_tool_call_short;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::{AppContext, BackendClient};
 use crate::error::{Error, ErrorKind, Result};
+use crate::history;
 use crate::model::event::TurnOutcome;
 use crate::model::session::Session;
 use crate::model::text;
@@ -36,6 +38,8 @@ pub enum Command {
     Start(StartArgs),
     /// Send a session its next prompt, which runs after those before it
     Send(SendArgs),
+    /// Turn a conversation from an agent's terminal into a session on this machine's worker
+    Adopt(adopt::AdoptArgs),
     /// Allow what the agent has asked to do
     Approve(DecisionArgs),
     /// Refuse it
@@ -106,6 +110,7 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
     match command {
         Command::Start(args) => return start::start(args, app, ui).await,
         Command::Send(args) => return start::send(args, app, ui).await,
+        Command::Adopt(args) => return adopt::run(args, app, ui).await,
         Command::Approve(args) => decide_approval(args, Decision::Allow, client, ui).await?,
         Command::Deny(args) => decide_approval(args, Decision::Deny, client, ui).await?,
         Command::List { limit, format } => {
@@ -139,7 +144,11 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
             ui.status(if was_running { "Stopped." } else { "Nothing was running." });
         }
         Command::Remove { session: args, force } => match args.fetch_session(client).await {
-            Ok(session) => remove(session, force, client, ui).await?,
+            Ok(session) => {
+                let id = session.id.to_string();
+                remove(session, force, client, ui).await?;
+                history::remove_session(app, &id)?;
+            }
             Err(error) if error.kind == ErrorKind::Damaged && force => {
                 client.call(RemoveSession { session: args.id }).await?;
                 ui.status(

@@ -17,10 +17,13 @@ use crate::error::{Error, Result};
 use crate::model::ids::SessionId;
 use crate::model::name::Name;
 use crate::model::session::ApprovalPolicy;
+use crate::model::session::Session;
 use crate::model::text;
 use crate::model::worker::FolderArg;
 use crate::ops::cybos::{self, FindCybo};
-use crate::ops::sessions::{ReadEvents, SendTurn, StartSession, TurnOverrides};
+use crate::ops::sessions::{
+    AdoptedConversation, ReadEvents, SendTurn, StartSession, TurnOverrides,
+};
 use crate::sys::{self, caller, fs};
 
 #[derive(Debug, Args)]
@@ -63,9 +66,17 @@ pub struct SendArgs {
     turn: TurnArgs,
 }
 
-// These options are shared by the two commands that create a session.
+/// What a new session begins with.
+#[derive(Default)]
+pub(super) struct FirstTurn {
+    pub prompt: Option<String>,
+    pub cybo: Option<Name>,
+    pub adopted: Option<AdoptedConversation>,
+}
+
+// These options are shared by the commands that create a session.
 #[derive(Debug, Args)]
-struct NewSessionArgs {
+pub(super) struct NewSessionArgs {
     #[command(flatten)]
     turn: TurnArgs,
     /// Use this role in place of the workspace's
@@ -113,18 +124,14 @@ pub async fn start(args: StartArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let StartArgs { words, agent, setup } = args;
     let overrides = setup.turn.to_overrides(agent, app)?;
     let prompt = read_prompt(&words, ui)?;
-    let cybo = None;
-    setup.start_session(overrides, cybo, Some(prompt), app, ui).await
+    let first_turn = FirstTurn { prompt: Some(prompt), ..FirstTurn::default() };
+    let session = setup.create_session(overrides, first_turn, app).await?;
+    setup.report_start(&session, app, ui).await
 }
 
 /// Runs `cyborgy cybo spawn`, which creates a session in which the agent acts as a stored cybo.
 pub async fn spawn(args: SpawnArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let SpawnArgs { slug, words, agent, setup } = args;
-    if words.is_empty() && setup.turn.wait {
-        return Err(Error::usage("there is no turn to wait for")
-            .hint("give a prompt, or leave out `--wait`"));
-    }
-
     let Some(cybo) = app.call(FindCybo { slug: slug.clone() }).await? else {
         return Err(cybos::not_found_error(&slug));
     };
@@ -137,7 +144,9 @@ pub async fn spawn(args: SpawnArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
         overrides.model = Some(cybo_model_or_default(&cybo, engine, ui));
     }
     let prompt = if words.is_empty() { None } else { Some(read_prompt(&words, ui)?) };
-    setup.start_session(overrides, Some(slug), prompt, app, ui).await
+    let first_turn = FirstTurn { prompt, cybo: Some(slug), adopted: None };
+    let session = setup.create_session(overrides, first_turn, app).await?;
+    setup.report_start(&session, app, ui).await
 }
 
 /// Runs `cyborgy sessions send`, which queues another turn in an existing session.
@@ -189,15 +198,31 @@ pub async fn send(args: SendArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
 }
 
 impl NewSessionArgs {
-    /// Creates the session. With `--wait`, follows its first turn, and otherwise prints its id.
-    async fn start_session(
-        self,
+    pub(super) fn to_overrides(&self, engine: Engine, app: &AppContext) -> Result<TurnOverrides> {
+        self.turn.to_overrides(engine, app)
+    }
+
+    /// Returns whether `--dir` was given.
+    pub(super) fn has_folder(&self) -> bool {
+        self.turn.dir.is_some()
+    }
+
+    /// Returns whether the agent is to work anywhere but in the current folder.
+    pub(super) fn moves_work(&self) -> bool {
+        self.has_folder() || self.worktree
+    }
+
+    pub(super) async fn create_session(
+        &self,
         overrides: TurnOverrides,
-        cybo: Option<Name>,
-        prompt: Option<String>,
+        first_turn: FirstTurn,
         app: &AppContext,
-        ui: &Ui,
-    ) -> Result<Exit> {
+    ) -> Result<Session> {
+        let FirstTurn { prompt, cybo, adopted } = first_turn;
+        if prompt.is_none() && self.turn.wait {
+            return Err(Error::usage("there is no turn to wait for")
+                .hint("give a prompt, or leave out `--wait`"));
+        }
         for fallback in &self.fallback {
             fallback.check_budget(overrides.budget)?;
         }
@@ -207,7 +232,8 @@ impl NewSessionArgs {
             masked_prompt: prompt.as_deref().and_then(|prompt| masked_copy_if_secret(prompt, app)),
             prompt,
             overrides,
-            role: self.role.or(client.caller.role.clone()),
+            role: self.role.clone().or(client.caller.role.clone()),
+            adopted,
             cybo,
             has_worktree: self.worktree,
             approve: self.approve,
@@ -215,28 +241,37 @@ impl NewSessionArgs {
             context_limit: self.context_limit,
             parent: app.env.var_string(sys::env::SESSION).and_then(|id| id.parse().ok()),
         };
-        let session = client.call_with_retry(request, RETRY_TIMEOUT).await?;
+        client.call_with_retry(request, RETRY_TIMEOUT).await
+    }
 
+    /// Says where a new session runs. With `--wait`, follows its turn, and otherwise prints its id.
+    pub(super) async fn report_start(
+        &self,
+        session: &Session,
+        app: &AppContext,
+        ui: &Ui,
+    ) -> Result<Exit> {
+        let client = &app.client()?;
         let id = &session.id;
         let settings = &session.settings;
-        let worker = show::worker_label(&session);
+        let worker = show::worker_label(session);
         let worktree_prefix = if settings.has_worktree { "a worktree of " } else { "" };
         ui.status(format!(
             "Session {id}: {} on `{worker}`, in {worktree_prefix}{}",
             settings.agent, settings.folder
         ));
         if self.turn.wait {
-            // Events and turns are numbered from 1.
-            let after_event = 0;
-            let first_turn = FollowUntil::Turn(1);
-            return follow::follow(id, after_event, first_turn, self.turn.format, client, ui).await;
+            // The new prompt is the last event. Only an adopted conversation comes before it.
+            let after_event = if session.turn_count > 1 { session.event_count - 1 } else { 0 };
+            let turn = FollowUntil::Turn(session.turn_count);
+            return follow::follow(id, after_event, turn, self.turn.format, client, ui).await;
         }
-        if session.turn_count == 0 {
+        if session.current_turn.is_none() {
             ui.status(format!("Give it a task with `cyborgy sessions send {id} PROMPT`."));
         } else {
             ui.status(format!("Follow it with `cyborgy sessions attach {id}`."));
         }
-        ui.show(self.turn.format, &session, |_| ui.line(id))?;
+        ui.show(self.turn.format, session, |_| ui.line(id))?;
         Ok(Exit::SUCCESS)
     }
 }
@@ -272,7 +307,7 @@ fn masked_copy_if_secret(prompt: &str, app: &AppContext) -> Option<String> {
 }
 
 /// Returns the prompt that the command line's words make up. A lone `-` reads it from stdin.
-fn read_prompt(words: &[String], ui: &Ui) -> Result<String> {
+pub(super) fn read_prompt(words: &[String], ui: &Ui) -> Result<String> {
     if words == ["-"] { stdin::read_prompt(ui) } else { Ok(words.join(" ")) }
 }
 

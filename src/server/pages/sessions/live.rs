@@ -12,6 +12,7 @@ use super::new::{self, agent_title};
 use super::panels::{self, MAX_FILES_SHOWN};
 use super::transcript::Transcript;
 use crate::error::Result;
+use crate::history;
 use crate::model::event::Event;
 use crate::model::ids::{SessionId, WorkerId};
 use crate::model::session::{Session, SessionKind, StoredEvent};
@@ -140,7 +141,10 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
             user.call(StopSession { session: session.parse()? }).await?;
         }
         "remove" => {
-            user.call(RemoveSession { session }).await?;
+            user.call(RemoveSession { session: session.clone() }).await?;
+            if let Some(app) = user.own_machine() {
+                tokio::task::block_in_place(|| history::remove_session(app, &session))?;
+            }
             return redirect("/");
         }
         _ => return Err(form.unknown_action()),

@@ -3,6 +3,8 @@
 //!
 //! The flags and the variable point to overlays, which are generated directories in our cache.
 
+mod transcript;
+
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -65,7 +67,6 @@ pub static AGENT: Agent = Agent {
         reclassify_outcome: reclassify_trailing_error,
         live_usage: LiveUsage::Nothing,
         providers: &["copilot", "github-copilot"],
-        transcripts_dir: Some(|env| Ok(home_dir(env)?.join("session-state"))),
     },
     native_config: NativeConfig {
         user_config_paths: |env| Ok(vec![home_dir(env)?.join("mcp-config.json")]),
@@ -88,6 +89,8 @@ pub static AGENT: Agent = Agent {
         ],
         remove_harmless_keys,
     },
+    transcripts: Some(transcript::FORMAT),
+    headless_arg: "-p",
     speckit_prefix: "/speckit-",
     model_sources: &[
         ModelSource {

@@ -1,6 +1,8 @@
 //! Supports Grok Build, which accepts our prompt through `--rules`, and reads MCP servers only from
 //! its config.
 
+mod transcript;
+
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -77,7 +79,6 @@ pub static AGENT: Agent = Agent {
         reclassify_outcome: Driver::KEEP_OUTCOME,
         live_usage: LiveUsage::Tokens,
         providers: &["grok", "xai"],
-        transcripts_dir: Some(|env| Ok(home_dir(env)?.join("sessions"))),
     },
     native_config: NativeConfig {
         user_config_paths: |env| Ok(vec![home_dir(env)?.join("config.toml")]),
@@ -96,6 +97,8 @@ pub static AGENT: Agent = Agent {
         project_settings: &[".grok/hooks", ".grok/lsp.json", ".grok/plugins"],
         remove_harmless_keys,
     },
+    transcripts: Some(transcript::FORMAT),
+    headless_arg: "-p",
     speckit_prefix: "/speckit-",
     model_sources: &[ModelSource {
         label: "grok models",

@@ -2,6 +2,8 @@
 //!
 //! The flags point to files in an overlay, which is a generated directory in our cache.
 
+mod transcript;
+
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -66,7 +68,6 @@ pub static AGENT: Agent = Agent {
         reclassify_outcome: Driver::KEEP_OUTCOME,
         live_usage: LiveUsage::TokensAndCost,
         providers: &["claude", "anthropic"],
-        transcripts_dir: Some(|env| Ok(config_dir(env)?.join("projects"))),
     },
     native_config: NativeConfig {
         user_config_paths: |env| Ok(vec![global_state_file(env)?]),
@@ -82,6 +83,8 @@ pub static AGENT: Agent = Agent {
         project_settings: &[".claude/settings.json", ".claude/settings.local.json"],
         remove_harmless_keys,
     },
+    transcripts: Some(transcript::FORMAT),
+    headless_arg: "-p",
     speckit_prefix: "/speckit-",
     model_sources: &[
         ModelSource {

@@ -3,6 +3,8 @@
 //!
 //! This module follows Cursor's documentation, and has not been run against the real agent.
 
+mod transcript;
+
 use serde_json::json;
 
 use crate::agent::driver::{Driver, LiveUsage};
@@ -53,7 +55,6 @@ pub static AGENT: Agent = Agent {
         reclassify_outcome,
         live_usage: LiveUsage::Nothing,
         providers: &["cursor-agent", "cursor"],
-        transcripts_dir: None,
     },
     native_config: NativeConfig {
         user_config_paths: |env| Ok(vec![env.user_home()?.join(".cursor/mcp.json")]),
@@ -73,6 +74,8 @@ pub static AGENT: Agent = Agent {
         project_settings: &[".cursor/cli.json", ".cursor/hooks", ".cursor/hooks.json"],
         remove_harmless_keys: |_, _| {},
     },
+    transcripts: Some(transcript::FORMAT),
+    headless_arg: "-p",
     speckit_prefix: "/speckit-",
     model_sources: &[ModelSource {
         label: "cursor-agent models",

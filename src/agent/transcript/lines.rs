@@ -1,0 +1,97 @@
+//! Reads on in a JSON Lines file to which an agent appends.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{Cursor, Excerpt, Transcript};
+use crate::error::{IoContext, Result};
+use crate::model::{limits, text};
+use crate::sys::fs;
+
+/// The number of bytes after which an excerpt ends, so that memory does not grow with the file.
+const EXCERPT_BYTES: u64 = 2 << 20;
+const BUFFER_BYTES: usize = 128 << 10;
+/// The number of bytes before a cursor that have to be unchanged for reading to go on from there.
+const COMPARED_BYTES: u64 = 256;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// The reader of one agent's lines. It is saved in the cursor between two excerpts.
+pub trait LineReader: Default + Serialize + DeserializeOwned {
+    fn read_line(&mut self, line: &Value, excerpt: &mut Excerpt);
+
+    /// Returns whether a line can be seen to hold nothing of use. That saves parsing it.
+    fn can_skip(_line: &[u8]) -> bool {
+        false
+    }
+
+    /// Returns whether the last lines are pieces of a text that later lines may continue. Those are
+    /// read again next time, so that no word or secret is cut in two.
+    fn is_inside_text(&self) -> bool {
+        false
+    }
+}
+
+/// Reads the next excerpt of a file with the reader `R`. If the file no longer has what was read
+/// before `cursor`, it is read from its start.
+pub fn read_lines<R: LineReader>(transcript: &Transcript, cursor: &Cursor) -> Result<Excerpt> {
+    let read = || {
+        let file = fs::open_no_follow(&transcript.path, OpenOptions::new().read(true))?;
+        let is_unchanged =
+            digest_before(&file, cursor.offset).is_ok_and(|last| last == cursor.last_read);
+        let cursor = if is_unchanged { cursor.clone() } else { Cursor::default() };
+        let mut excerpt = Excerpt::new(transcript, cursor);
+        fill_excerpt::<R>(&file, &mut excerpt)?;
+        excerpt.cursor.last_read = digest_before(&file, excerpt.cursor.offset)?;
+        io::Result::Ok(excerpt)
+    };
+    read().io_context("read", &transcript.path)
+}
+
+fn fill_excerpt<R: LineReader>(mut file: &File, excerpt: &mut Excerpt) -> io::Result<()> {
+    let mut reader: R = serde_json::from_value(excerpt.cursor.state.take()).unwrap_or_default();
+    let start = file.seek(SeekFrom::Start(excerpt.cursor.offset))?;
+    let mut input = BufReader::with_capacity(BUFFER_BYTES, file);
+    let mut offset = start;
+    let mut complete_event_count = 0;
+    let mut line = Vec::new();
+    while !excerpt.has_more {
+        line.clear();
+        let max_bytes = limits::TRANSCRIPT_RECORD_BYTES.max as u64;
+        let mut length = input.by_ref().take(max_bytes).read_until(b'\n', &mut line)?;
+        let is_complete = line.ends_with(b"\n");
+        let content = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&line).trim_ascii();
+
+        if !is_complete && length as u64 == max_bytes {
+            length += input.skip_until(b'\n')?;
+            excerpt.skipped_count += 1;
+        } else if !(is_complete && (content.is_empty() || R::can_skip(content))) {
+            match serde_json::from_slice(content) {
+                Ok(record @ Value::Object(_)) => reader.read_line(&record, excerpt),
+                _ if is_complete => excerpt.skipped_count += 1,
+                // This is the end of the file, where the agent may be in the middle of a line.
+                _ => break,
+            }
+        }
+
+        offset += length as u64;
+        if !reader.is_inside_text() {
+            excerpt.cursor.offset = offset;
+            complete_event_count = excerpt.events.len();
+            excerpt.has_more = offset - start >= EXCERPT_BYTES;
+        }
+    }
+    excerpt.events.truncate(complete_event_count);
+    excerpt.cursor.state = serde_json::to_value(reader)?;
+    Ok(())
+}
+
+fn digest_before(file: &File, offset: u64) -> io::Result<String> {
+    let mut bytes = vec![0; offset.min(COMPARED_BYTES) as usize];
+    file.read_exact_at(&mut bytes, offset.saturating_sub(COMPARED_BYTES))?;
+    Ok(text::short_digest([bytes]))
+}

@@ -1,0 +1,170 @@
+//! Erases conversations from the index: those that the user names, those in excluded folders, and
+//! those of removed sessions.
+
+use rusqlite::{Connection, params};
+use serde_json::json;
+use strum::IntoStaticStr;
+
+use super::block::PASSAGE_BITS;
+use super::{Conversation, Filter, History, history_dir};
+use crate::error::{Error, Result};
+use crate::model::text;
+use crate::sys::fs;
+
+/// Why a conversation is not in the index.
+#[derive(Clone, Copy, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub(super) enum State {
+    /// It is read again if its folder is no longer excluded.
+    Excluded,
+    /// It is never read again.
+    Forgotten,
+}
+
+impl History {
+    /// Erases `conversation` for good, with its subagents and the rest of its session. Returns the
+    /// number of conversations, without those of subagents.
+    pub fn forget(&self, conversation: &Conversation) -> Result<usize> {
+        let mut family = self.load_conversations(&Filter::default())?;
+        family.retain(|other| other.thread_key() == conversation.thread_key());
+        self.forget_conversations(&family)
+    }
+
+    /// Erases for good the conversations that `filter` selects. Returns their number.
+    pub fn forget_matching(&self, filter: &Filter) -> Result<usize> {
+        self.forget_conversations(&self.load_conversations(filter)?)
+    }
+
+    /// Erases every conversation for good, also those that have not been read yet. Returns the
+    /// number of those that had been.
+    pub fn forget_everything(&self) -> Result<usize> {
+        let _lock = fs::lock_dir(&history_dir(&self.dirs))?;
+        let count = count_listed(&self.load_conversations(&Filter::default())?);
+        let transaction = self.db.unchecked_transaction()?;
+        for id in self.list_transcripts(&mut Vec::new()).keys() {
+            self.db.execute("INSERT OR IGNORE INTO conversations (id) VALUES (?)", [id])?;
+        }
+        // This is much faster than deleting one passage after the other.
+        self.db.execute_batch(
+            "INSERT INTO passages (passages) VALUES ('delete-all');
+             DELETE FROM blocks; DELETE FROM handovers; DELETE FROM session_links;",
+        )?;
+        delete_conversations(&self.db, &self.select_numbers("conversations")?, State::Forgotten)?;
+        transaction.commit()?;
+        self.scrub()?;
+        Ok(count)
+    }
+
+    fn forget_conversations(&self, conversations: &[Conversation]) -> Result<usize> {
+        let _lock = fs::lock_dir(&history_dir(&self.dirs))?;
+        let numbers: Vec<_> =
+            conversations.iter().map(|conversation| conversation.number).collect();
+        self.erase(&numbers, State::Forgotten)?;
+        Ok(count_listed(conversations))
+    }
+
+    /// Returns whether the excluded folders or the sessions have changed since the last sync.
+    pub(super) fn has_pending_changes(&self) -> Result<bool> {
+        Ok(self.have_exclusions_changed()? || self.has_unread_session_log()?)
+    }
+
+    /// Takes those changes into account. The caller holds the lock.
+    pub(super) fn apply_pending_changes(&self) -> Result<()> {
+        self.read_session_log()?;
+        if !self.have_exclusions_changed()? {
+            return Ok(());
+        }
+        self.db.execute("DELETE FROM conversations WHERE state = 'excluded'", [])?;
+        let mut conversations = self.load_conversations(&Filter::default())?;
+        conversations
+            .retain(|kept| kept.folder.as_ref().is_some_and(|dir| self.settings.excludes(dir)));
+        let numbers: Vec<_> =
+            conversations.iter().map(|conversation| conversation.number).collect();
+        self.erase(&numbers, State::Excluded)?;
+        self.db.execute("UPDATE progress SET excluded_folders = ?", [self.exclusions_digest()])?;
+        Ok(())
+    }
+
+    /// Erases the conversations of the sessions that the user has removed. The caller holds the lock.
+    pub(super) fn erase_removed_sessions(&self) -> Result<()> {
+        let numbers = self.select_numbers("kept WHERE session IN removed_sessions")?;
+        self.erase(&numbers, State::Forgotten)
+    }
+
+    fn have_exclusions_changed(&self) -> Result<bool> {
+        let applied: String =
+            self.db.query_one("SELECT excluded_folders FROM progress", [], |row| row.get(0))?;
+        Ok(applied != self.exclusions_digest())
+    }
+
+    fn exclusions_digest(&self) -> String {
+        text::digest(
+            self.settings.excluded_folders.iter().map(|dir| dir.as_os_str().as_encoded_bytes()),
+        )
+    }
+
+    fn select_numbers(&self, source: &'static str) -> Result<Vec<i64>> {
+        let mut query = self.db.prepare(&format!("SELECT number FROM {source}"))?;
+        Ok(query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+    }
+
+    fn erase(&self, numbers: &[i64], state: State) -> Result<()> {
+        if numbers.is_empty() {
+            return Ok(());
+        }
+        let transaction = self.db.unchecked_transaction()?;
+        delete_conversations(&self.db, numbers, state)?;
+        transaction.commit()?;
+        self.scrub()
+    }
+
+    /// Removes what deleted rows have left in the index's files: their terms, their pages and the log.
+    fn scrub(&self) -> Result<()> {
+        self.db.execute_batch("INSERT INTO passages (passages) VALUES ('optimize'); VACUUM")?;
+        let is_busy: bool =
+            self.db.query_one("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
+        if is_busy {
+            return Err(Error::conflict(
+                "the history is in use, so its files may still hold erased text",
+            )
+            .hint("that is gone once the other `cyborgy history` command has ended"));
+        }
+        Ok(())
+    }
+}
+
+fn count_listed(conversations: &[Conversation]) -> usize {
+    conversations.iter().filter(|conversation| conversation.is_listed()).count()
+}
+
+/// Deletes all that the index has of these conversations, apart from their ids.
+pub(super) fn delete_conversations(db: &Connection, numbers: &[i64], state: State) -> Result<()> {
+    for number in numbers {
+        delete_events(db, *number)?;
+        let sql = "REPLACE INTO conversations (number, id, state)
+                   SELECT number, id, ? FROM conversations WHERE number = ?";
+        db.prepare_cached(sql)?.execute(params![<&str>::from(state), number])?;
+    }
+    let sql = "DELETE FROM usage WHERE conversation IN (SELECT value FROM json_each(?))";
+    db.execute(sql, [json!(numbers).to_string()])?;
+    Ok(())
+}
+
+/// Deletes the events of a conversation, and the terms by which they are found.
+pub(super) fn delete_events(db: &Connection, conversation: i64) -> Result<()> {
+    let mut query = db.prepare_cached("SELECT number FROM blocks WHERE conversation = ?")?;
+    let blocks: Vec<i64> =
+        query.query_map([conversation], |row| row.get(0))?.collect::<Result<_, _>>()?;
+    if blocks.is_empty() {
+        return Ok(());
+    }
+    for block in blocks {
+        let mut delete =
+            db.prepare_cached("DELETE FROM passages WHERE rowid >= ? AND rowid < ?")?;
+        delete.execute([block << PASSAGE_BITS, (block + 1) << PASSAGE_BITS])?;
+    }
+    db.execute("DELETE FROM blocks WHERE conversation = ?", [conversation])?;
+    let sql = "UPDATE conversations SET title = NULL, started_at = NULL, passage_count = 0 WHERE number = ?";
+    db.execute(sql, [conversation])?;
+    Ok(())
+}

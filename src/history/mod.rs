@@ -1,0 +1,179 @@
+//! Keeps this machine's private index of the conversations that agents have saved.
+//!
+//! The index is a SQLite database of its own, and not part of the store, so that it never reaches a
+//! server or a dump. Nothing runs in the background: each use first reads what is new (`sync`).
+
+mod block;
+mod conversations;
+mod forget;
+mod search;
+mod session_log;
+mod sync;
+mod terms;
+pub mod tool;
+mod usage;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use rusqlite::Connection;
+
+pub use self::conversations::{Conversation, Message};
+pub use self::search::Hit;
+pub use self::session_log::{link_to_session, remove_session};
+pub use self::sync::SyncReport;
+pub use self::usage::{Grouping, UsageRow};
+use crate::client::AppContext;
+use crate::error::{Error, Result};
+use crate::model::workspace::WorkspaceIdentity;
+use crate::sys::config::{Config, HistorySection, ModelPrices};
+use crate::sys::dirs::Dirs;
+use crate::sys::env::{self, Env};
+use crate::sys::{caller, fs};
+
+const INDEX_FILE: &str = "index.db";
+/// The format of the index, which `schema.sql` creates.
+const FORMAT: i64 = 1;
+/// How long to wait for another process that holds the database. Erasing rewrites all of it.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// The open index.
+pub struct History {
+    db: Connection,
+    env: Env,
+    dirs: Dirs,
+    settings: Settings,
+}
+
+/// The settings under `[history]` in `config.toml`.
+struct Settings {
+    is_enabled: bool,
+    /// The absolute paths, with no links, of the folders whose conversations are not indexed.
+    excluded_folders: Vec<PathBuf>,
+    prices: BTreeMap<String, ModelPrices>,
+}
+
+/// A choice of conversations.
+#[derive(Debug, Clone, Default)]
+pub struct Filter {
+    /// The ids that one workspace has or has had, or `None` for all workspaces.
+    pub workspace_ids: Option<Vec<String>>,
+    pub agent: Option<&'static str>,
+    /// The time since which a conversation must have been active.
+    pub since: Option<Timestamp>,
+}
+
+impl Filter {
+    /// Returns the filter for the conversations of `workspace`, in which `app` works.
+    pub fn for_workspace(workspace: &WorkspaceIdentity, app: &AppContext) -> Result<Self> {
+        let mut ids = [&workspace.previous_ids[..], &workspace.auto_merge_ids].concat();
+        ids.push(workspace.id.clone());
+        // A variable may name the workspace, but a transcript names only its folder.
+        if app.env.var(env::WORKSPACE).is_some() {
+            ids.push(caller::workspace_id_of(app.env.cwd()?, &app.dirs)?);
+        }
+        Ok(Self { workspace_ids: Some(ids), ..Self::default() })
+    }
+}
+
+impl History {
+    /// Opens the index, and brings it up to date. `on_progress` gets the number of bytes that have
+    /// been read, and the number that there are to read.
+    pub fn open_current(
+        app: &AppContext,
+        on_progress: &dyn Fn(u64, u64),
+    ) -> Result<(Self, SyncReport)> {
+        let settings = Settings::read(app)?;
+        if !settings.is_enabled {
+            return Err(Error::failed("history is turned off on this machine")
+                .hint("to turn it on, remove `enabled = false` under `[history]` in config.toml"));
+        }
+        let mut history = Self::open_with(app, settings)?;
+        let report = history.sync(on_progress)?;
+        Ok((history, report))
+    }
+
+    /// Opens the index as it is, even if history is turned off.
+    pub fn open(app: &AppContext) -> Result<Self> {
+        Self::open_with(app, Settings::read(app)?)
+    }
+
+    fn open_with(app: &AppContext, settings: Settings) -> Result<Self> {
+        if app.env.var(env::SANDBOX).is_some() {
+            return Err(Error::failed("the sandbox hides the history")
+                .hint("use the `search_history` tool, which has that of this workspace"));
+        }
+        let dir = history_dir(&app.dirs);
+        fs::create_private_dir(&dir)?;
+        let db = open_database(&dir)?;
+        Ok(Self { db, env: app.env.clone(), dirs: app.dirs.clone(), settings })
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.settings.is_enabled
+    }
+}
+
+impl Settings {
+    fn read(app: &AppContext) -> Result<Self> {
+        let config = Config::read(&app.dirs)?;
+        let HistorySection { enabled, exclude, prices } = config.history()?;
+        let mut excluded_folders = Vec::new();
+        for folder in exclude {
+            let path = match Path::new(&folder).strip_prefix("~") {
+                Ok(path_in_home) => app.env.user_home()?.join(path_in_home),
+                Err(_) => PathBuf::from(&folder),
+            };
+            // Taken literally, such a path would leave the folders that the user means in the index.
+            if !path.is_absolute() || folder.contains(['*', '$']) {
+                let message = format!("`{folder}` under `exclude` is not the path of a folder");
+                let error = Error::invalid(message).hint("write it as `/work/x` or `~/x`");
+                return Err(error.with_context(config.path.display()));
+            }
+            excluded_folders.push(fs::canonicalize_lenient(&path));
+        }
+        Ok(Self { is_enabled: enabled.unwrap_or(true), excluded_folders, prices })
+    }
+
+    fn excludes(&self, folder: &str) -> bool {
+        let is_inside = |excluded| fs::canonicalize_lenient(folder.as_ref()).starts_with(excluded);
+        self.excluded_folders.iter().any(is_inside)
+    }
+}
+
+fn history_dir(dirs: &Dirs) -> PathBuf {
+    dirs.data.join("history")
+}
+
+fn open_database(dir: &Path) -> Result<Connection> {
+    let db = Connection::open(dir.join(INDEX_FILE))?;
+    db.busy_timeout(BUSY_TIMEOUT)?;
+    let read_format = || db.query_one("PRAGMA user_version", [], |row| row.get::<_, i64>(0));
+    if read_format()? == 0 {
+        let _lock = fs::lock_dir(dir)?;
+        if read_format()? == 0 {
+            db.pragma_update(None, "journal_mode", "WAL")?;
+            db.execute_batch(concat!("BEGIN;", include_str!("schema.sql"), "COMMIT;"))?;
+        }
+    }
+    if read_format()? > FORMAT {
+        return Err(Error::failed("the history's index is from a newer release of Cyborgy")
+            .hint("upgrade with `cyborgy self update`"));
+    }
+    // A power cut can then lose the last sync, which the next one repeats.
+    db.pragma_update(None, "synchronous", "NORMAL")?;
+    Ok(db)
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        let hint = format!(
+            "check the free space; if it is damaged, remove `history/{INDEX_FILE}` in Cyborgy's \
+             data folder, and it is built again from the agents' files"
+        );
+        Self::failed(format!("cannot use the history's index: {error}")).hint(hint)
+    }
+}

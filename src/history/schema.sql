@@ -1,0 +1,91 @@
+-- Format 1 of the history's index. Times are Unix times in microseconds.
+
+-- One row for each transcript that has been seen. A conversation that is excluded or forgotten keeps
+-- only its id, so that it is not read again.
+CREATE TABLE conversations (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    state TEXT NOT NULL DEFAULT 'kept' CHECK (state IN ('kept', 'excluded', 'forgotten')),
+    agent TEXT,
+    path TEXT,
+    -- The version of the transcript that has been read to its end, and the place to read on from.
+    version TEXT,
+    cursor TEXT,
+    -- Why the transcript could not be read, and how many of its records were passed over.
+    problem TEXT,
+    skipped_count INTEGER NOT NULL DEFAULT 0,
+    -- The next three are the agent's own ids.
+    native_id TEXT,
+    parent_id TEXT,
+    forked_from_id TEXT,
+    is_subagent INTEGER NOT NULL DEFAULT 0,
+    folder TEXT,
+    workspace TEXT,
+    title TEXT,
+    started_at INTEGER,
+    updated_at INTEGER,
+    passage_count INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX conversations_by_native_id ON conversations (agent, native_id);
+
+-- A conversation's events, as compressed JSON, in the order of `number`.
+CREATE TABLE blocks (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    conversation INTEGER NOT NULL,
+    events BLOB NOT NULL
+);
+CREATE INDEX blocks_by_conversation ON blocks (conversation);
+
+-- The terms of each passage. Its rowid is made of its block's number and its place in that block.
+CREATE VIRTUAL TABLE passages USING fts5 (
+    terms, content = '', contentless_delete = 1, detail = none, tokenize = 'ascii'
+);
+-- The terms are written in large pieces, which then need fewer merges.
+INSERT INTO passages (passages, rank) VALUES ('hashsize', 8388608), ('automerge', 16);
+
+-- One row for each call to a model, under a digest of what identifies that call.
+CREATE TABLE usage (
+    key INTEGER PRIMARY KEY,
+    conversation INTEGER NOT NULL,
+    at INTEGER NOT NULL,
+    model TEXT NOT NULL,
+    input INTEGER NOT NULL,
+    output INTEGER NOT NULL,
+    cache_read INTEGER NOT NULL,
+    cache_write INTEGER NOT NULL,
+    cost REAL,
+    -- If this is set, the row has no tokens, and its cost is the running total of this series.
+    cost_series TEXT
+);
+
+-- The conversations that were held for Cyborgy's own sessions, and the sessions that were removed.
+CREATE TABLE session_links (
+    agent TEXT NOT NULL,
+    native_id TEXT NOT NULL,
+    session TEXT NOT NULL,
+    workspace TEXT NOT NULL,
+    PRIMARY KEY (agent, native_id)
+) WITHOUT ROWID;
+CREATE TABLE removed_sessions (session TEXT PRIMARY KEY) WITHOUT ROWID;
+
+-- The launches with `--from`. The next conversation of that agent in that folder continues `source`.
+CREATE TABLE handovers (
+    agent TEXT NOT NULL,
+    folder TEXT NOT NULL,
+    at INTEGER NOT NULL,
+    source TEXT NOT NULL
+);
+
+-- What the last sync has taken into account.
+CREATE TABLE progress (excluded_folders TEXT NOT NULL, session_log_bytes INTEGER NOT NULL);
+INSERT INTO progress VALUES ('', 0);
+
+-- The conversations that are kept. A subagent's belongs to the session of its parent.
+CREATE VIEW kept AS
+SELECT c.*, link.session, coalesce(link.workspace, c.workspace) AS home_workspace
+FROM conversations AS c
+LEFT JOIN session_links AS link
+    ON link.agent = c.agent AND link.native_id = coalesce(c.parent_id, c.native_id)
+WHERE c.state = 'kept';
+
+PRAGMA user_version = 1;

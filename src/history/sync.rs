@@ -1,0 +1,233 @@
+//! Brings the index up to date with the agents' transcripts.
+//!
+//! A few threads read, mask, tokenize and compress. One writes, and saves each transcript's cursor
+//! in the same transaction as what was read before it, so a kill loses and doubles nothing.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, SyncSender};
+use std::thread;
+
+use serde::Serialize;
+
+use super::terms::CachingTokenizer;
+use super::writer::{Batch, IndexedBlock, Writer};
+use super::{History, Settings, block, history_dir};
+use crate::agent::ALL_AGENTS;
+use crate::agent::transcript::{Cursor, Excerpt, TimedEvent, Transcript, TranscriptFormat};
+use crate::error::Result;
+use crate::model::mask::Secrets;
+use crate::model::text;
+use crate::sys::fs;
+
+/// The number of threads that read. The one that writes could not keep up with more.
+const MAX_READERS: usize = 3;
+/// The number of batches that may wait to be written, which bounds the memory.
+const MAX_WAITING_BATCHES: usize = 16;
+
+/// What a sync has done.
+#[derive(Debug, Default, Serialize)]
+pub struct SyncReport {
+    /// The number of transcripts that were new or had changed.
+    pub read_count: usize,
+    /// The transcripts that could not be read, in whole or in part, in this or an earlier sync.
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Problem {
+    pub agent: String,
+    pub message: String,
+    /// Whether the whole transcript is missing from the index, and not only some records.
+    pub is_unreadable: bool,
+}
+
+/// A transcript that is to be read.
+pub(super) struct Job {
+    /// The id of its conversation.
+    pub id: String,
+    pub agent: &'static str,
+    format: &'static TranscriptFormat,
+    pub transcript: Transcript,
+    cursor: Cursor,
+}
+
+impl History {
+    pub(super) fn sync(&mut self, on_progress: &dyn Fn(u64, u64)) -> Result<SyncReport> {
+        let mut report = SyncReport::default();
+        let mut jobs = self.list_transcripts(&mut report.problems);
+        self.keep_changed(&mut jobs)?;
+        if !jobs.is_empty() || self.has_pending_changes()? {
+            let _lock = fs::lock_dir(&history_dir(&self.dirs))?;
+            // Another process may have done the work while this one waited for the lock.
+            self.apply_pending_changes()?;
+            let mut jobs = self.list_transcripts(&mut Vec::new());
+            self.keep_changed(&mut jobs)?;
+            report.read_count = jobs.len();
+            self.read_all(jobs, on_progress)?;
+            self.erase_removed_sessions()?;
+        }
+        report.problems.extend(self.stored_problems()?);
+        Ok(report)
+    }
+
+    /// Returns a job for each transcript on this machine.
+    pub(super) fn list_transcripts(&self, problems: &mut Vec<Problem>) -> HashMap<String, Job> {
+        let mut jobs = HashMap::new();
+        for agent in ALL_AGENTS {
+            let Some(format) = &agent.transcripts else { continue };
+            let mut transcripts = (format.list)(&self.env).unwrap_or_else(|error| {
+                let agent = agent.name.to_owned();
+                problems.push(Problem { agent, message: error.message, is_unreadable: true });
+                Vec::new()
+            });
+            // If a transcript has been copied to another folder, the newest copy counts.
+            transcripts.sort_unstable_by_key(|transcript| transcript.modified_at);
+            for transcript in transcripts {
+                let id = text::short_digest([agent.name, &transcript.name]);
+                let cursor = Cursor::default();
+                jobs.insert(id.clone(), Job { id, agent: agent.name, format, transcript, cursor });
+            }
+        }
+        jobs
+    }
+
+    /// Removes the jobs that have nothing new, and gives the others their cursors.
+    fn keep_changed(&self, jobs: &mut HashMap<String, Job>) -> Result<()> {
+        let mut query = self.db.prepare("SELECT id, state, version, cursor FROM conversations")?;
+        let mut rows = query.query([])?;
+        while let Some(row) = rows.next()? {
+            let id: String = row.get(0)?;
+            let Some(job) = jobs.get_mut(&id) else { continue };
+            let is_kept = row.get::<_, String>(1)? == "kept";
+            if !is_kept || row.get::<_, Option<String>>(2)? == Some(job.transcript.version()) {
+                jobs.remove(&id);
+            } else if let Some(cursor) = row.get::<_, Option<String>>(3)? {
+                job.cursor = serde_json::from_str(&cursor).unwrap_or_default();
+            }
+        }
+        Ok(())
+    }
+
+    fn read_all(&self, jobs: HashMap<String, Job>, on_progress: &dyn Fn(u64, u64)) -> Result<()> {
+        let mut jobs: Vec<_> = jobs.into_values().collect();
+        // A model call that a fork repeats belongs to the conversation that is read first.
+        jobs.sort_unstable_by_key(|job| job.transcript.modified_at);
+        let total_bytes = jobs.iter().map(Job::unread_bytes).sum();
+        let reader = Reader {
+            jobs: &jobs,
+            next_job: AtomicUsize::new(0),
+            secrets: self.env.secrets(),
+            settings: &self.settings,
+            own_cache_dir: &fs::canonicalize_lenient(&self.dirs.cache),
+        };
+        let core_count = thread::available_parallelism().map_or(1, usize::from);
+
+        thread::scope(|scope| {
+            let (sender, batches) = mpsc::sync_channel(MAX_WAITING_BATCHES);
+            for sender in std::iter::repeat_n(sender, core_count.min(MAX_READERS).min(jobs.len())) {
+                scope.spawn(|| reader.run(sender));
+            }
+            let mut writer = Writer::begin(&self.db, &self.dirs)?;
+            let mut read_bytes = 0;
+            for (job, batch) in batches {
+                if let Batch::Read { read_bytes: batch_bytes, .. } = &batch {
+                    read_bytes += batch_bytes;
+                    on_progress(read_bytes, total_bytes);
+                }
+                writer.write(job, batch)?;
+            }
+            writer.finish()
+        })
+    }
+
+    fn stored_problems(&self) -> Result<Vec<Problem>> {
+        let sql = "SELECT agent, path, problem, skipped_count FROM conversations
+                   WHERE problem IS NOT NULL OR skipped_count > 0 ORDER BY path";
+        let mut query = self.db.prepare(sql)?;
+        let problems = query.query_map([], |row| {
+            let path: String = row.get(1)?;
+            let error: Option<String> = row.get(2)?;
+            let records = text::plural(row.get::<_, u32>(3)? as usize, "record");
+            let is_unreadable = error.is_some();
+            let message = error.unwrap_or_else(|| {
+                format!("{path}: passed over {records}, as damaged or too large")
+            });
+            Ok(Problem { agent: row.get(0)?, message, is_unreadable })
+        })?;
+        Ok(problems.collect::<Result<_, _>>()?)
+    }
+}
+
+impl Job {
+    fn unread_bytes(&self) -> u64 {
+        self.transcript.size.saturating_sub(self.cursor.offset)
+    }
+}
+
+/// What the threads that read have in common.
+struct Reader<'a> {
+    jobs: &'a [Job],
+    next_job: AtomicUsize,
+    secrets: Secrets,
+    settings: &'a Settings,
+    /// The folder in which verifiers and probes run. What is said there is not the user's.
+    own_cache_dir: &'a Path,
+}
+
+impl<'a> Reader<'a> {
+    /// Takes jobs until none is left, or until the writer has stopped.
+    fn run(&self, sender: SyncSender<(&'a Job, Batch)>) {
+        let mut tokenizer = CachingTokenizer::default();
+        while let Some(job) = self.jobs.get(self.next_job.fetch_add(1, Ordering::Relaxed)) {
+            let mut cursor = Some(job.cursor.clone());
+            while let Some(start) = cursor.take() {
+                let batch =
+                    self.read_batch(job, &start, &mut tokenizer).unwrap_or_else(Batch::Failed);
+                if let Batch::Read { excerpt, .. } = &batch {
+                    cursor = excerpt.has_more.then(|| excerpt.cursor.clone());
+                }
+                if sender.send((job, batch)).is_err() {
+                    return;
+                }
+            }
+        }
+    }
+
+    fn read_batch(
+        &self,
+        job: &Job,
+        start: &Cursor,
+        tokenizer: &mut CachingTokenizer,
+    ) -> Result<Batch> {
+        let mut excerpt = (job.format.read)(&job.transcript, start)?;
+        if let Some(folder) = &excerpt.details.folder {
+            if self.settings.excludes(folder) {
+                return Ok(Batch::Excluded);
+            }
+            if Path::new(folder).starts_with(self.own_cache_dir) {
+                excerpt.events.clear();
+            }
+        }
+        self.keep_events(&mut excerpt);
+
+        let mut blocks = Vec::new();
+        for events in block::split_into_blocks(&excerpt.events) {
+            let passages = block::passages(events).map(|(_, text)| tokenizer.terms_of(text));
+            blocks.push(IndexedBlock {
+                passage_terms: passages.collect(),
+                data: block::encode(events)?,
+            });
+        }
+        let read_bytes = excerpt.cursor.offset.saturating_sub(start.offset);
+        Ok(Batch::Read { excerpt: Box::new(excerpt), blocks, read_bytes })
+    }
+
+    fn keep_events(&self, excerpt: &mut Excerpt) {
+        let events = std::mem::take(&mut excerpt.events).into_iter();
+        excerpt.events.extend(events.filter_map(|TimedEvent { at, event }| {
+            Some(TimedEvent { at, event: block::keep(event, &self.secrets)? })
+        }));
+    }
+}

@@ -1,0 +1,207 @@
+//! Writes what has been read of transcripts into the index.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use rusqlite::{Connection, Transaction, named_params, params};
+use sha2::{Digest, Sha256};
+
+use super::block::PASSAGE_BITS;
+use super::forget::{self, State};
+use super::sync::Job;
+use crate::agent::transcript::{Excerpt, UsageRecord};
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::event::Event;
+use crate::model::session;
+use crate::sys::caller;
+use crate::sys::dirs::Dirs;
+
+/// How much work a kill can lose. The next sync repeats that work.
+const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
+/// The size of SQLite's cache while it writes, in KiB. It is negative because that selects the unit.
+const CACHE_SIZE: i32 = -16 * 1024;
+
+/// The result of reading a part of a transcript.
+pub(super) enum Batch {
+    Read {
+        excerpt: Box<Excerpt>,
+        blocks: Vec<IndexedBlock>,
+        read_bytes: u64,
+    },
+    /// The conversation is in a folder that the user has excluded.
+    Excluded,
+    Failed(Error),
+}
+
+pub(super) struct IndexedBlock {
+    /// The compressed events.
+    pub data: Vec<u8>,
+    /// The terms of each passage.
+    pub passage_terms: Vec<String>,
+}
+
+pub(super) struct Writer<'a> {
+    db: &'a Connection,
+    dirs: &'a Dirs,
+    transaction: Transaction<'a>,
+    committed_at: Instant,
+    /// The id of each folder's workspace, if that could be told.
+    workspaces: HashMap<String, Option<String>>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn begin(db: &'a Connection, dirs: &'a Dirs) -> Result<Self> {
+        db.pragma_update(None, "cache_size", CACHE_SIZE)?;
+        let transaction = db.unchecked_transaction()?;
+        Ok(Self { db, dirs, transaction, committed_at: Instant::now(), workspaces: HashMap::new() })
+    }
+
+    pub fn write(&mut self, job: &Job, batch: Batch) -> Result<()> {
+        let number = self.find_or_add_conversation(job)?;
+        match batch {
+            Batch::Read { excerpt, blocks, .. } => {
+                // A file that has been emptied does not take its conversation with it.
+                let is_empty = excerpt.cursor.offset == 0 && blocks.is_empty();
+                if excerpt.is_start && !is_empty {
+                    forget::delete_events(self.db, number)?;
+                }
+                self.add_blocks(number, &blocks)?;
+                self.add_usage(job, number, &excerpt.usage)?;
+                self.update_conversation(job, number, &excerpt, &blocks)?;
+            }
+            Batch::Excluded => forget::delete_conversations(self.db, &[number], State::Excluded)?,
+            Batch::Failed(error) => {
+                // A file that is damaged is tried again only when it has changed.
+                let is_damaged = matches!(error.kind, ErrorKind::Invalid | ErrorKind::TooLarge);
+                let version = is_damaged.then(|| job.transcript.version());
+                let sql = "UPDATE conversations SET problem = ?, version = ? WHERE number = ?";
+                self.db.execute(sql, params![error.message, version, number])?;
+            }
+        }
+        if self.committed_at.elapsed() >= COMMIT_INTERVAL {
+            self.db.execute_batch("COMMIT; BEGIN")?;
+            self.committed_at = Instant::now();
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<()> {
+        Ok(self.transaction.commit()?)
+    }
+
+    /// Returns the number of the job's conversation, and notes where its transcript now is.
+    fn find_or_add_conversation(&self, job: &Job) -> Result<i64> {
+        // `RETURNING` would open a savepoint, at which FTS5 writes out all its pending terms.
+        let sql = "INSERT OR IGNORE INTO conversations (id, agent, path) VALUES (?, ?, ?)";
+        let path = job.transcript.path.to_string_lossy();
+        self.db.prepare_cached(sql)?.execute(params![job.id, job.agent, path])?;
+        let mut query = self.db.prepare_cached("SELECT number FROM conversations WHERE id = ?")?;
+        Ok(query.query_one([&job.id], |row| row.get(0))?)
+    }
+
+    fn add_blocks(&self, conversation: i64, blocks: &[IndexedBlock]) -> Result<()> {
+        let mut add_block =
+            self.db.prepare_cached("INSERT INTO blocks (conversation, events) VALUES (?, ?)")?;
+        let mut add_passage =
+            self.db.prepare_cached("INSERT INTO passages (rowid, terms) VALUES (?, ?)")?;
+        for block in blocks {
+            let block_number = add_block.insert(params![conversation, block.data])?;
+            for (rowid, terms) in (block_number << PASSAGE_BITS..).zip(&block.passage_terms) {
+                add_passage.execute(params![rowid, terms])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds each model call once. A line that repeats one may have later, and so larger, counts.
+    fn add_usage(&self, job: &Job, conversation: i64, records: &[UsageRecord]) -> Result<()> {
+        let mut upsert = self.db.prepare_cached(
+            "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+             ON CONFLICT (key) DO UPDATE SET
+                 input = max(input, excluded.input),
+                 output = max(output, excluded.output),
+                 cache_read = max(cache_read, excluded.cache_read),
+                 cache_write = max(cache_write, excluded.cache_write),
+                 cost = coalesce(excluded.cost, cost)",
+        )?;
+        for UsageRecord { key, at, model, tokens, cost_usd, cost_series } in records {
+            let digest = Sha256::new().chain_update(job.agent).chain_update(key).finalize();
+            let key = digest.first_chunk().map_or(0, |bytes| i64::from_be_bytes(*bytes));
+            let [input, output, cache_read, cache_write] =
+                [tokens.input, tokens.output, tokens.cache_read, tokens.cache_write]
+                    .map(u64::cast_signed);
+            let at = at.as_microsecond();
+            upsert.execute(params![
+                key,
+                conversation,
+                at,
+                model,
+                input,
+                output,
+                cache_read,
+                cache_write,
+                cost_usd,
+                cost_series
+            ])?;
+        }
+        Ok(())
+    }
+
+    fn update_conversation(
+        &mut self,
+        job: &Job,
+        number: i64,
+        excerpt: &Excerpt,
+        blocks: &[IndexedBlock],
+    ) -> Result<()> {
+        let Excerpt { details, events, .. } = excerpt;
+        let title = events.iter().find_map(|timed| match &timed.event {
+            Event::Prompt { text } => Some(session::title_from_prompt(text)),
+            _ => None,
+        });
+        let workspace = details.folder.as_ref().and_then(|folder| self.workspace_of(folder));
+        let passage_count: usize = blocks.iter().map(|block| block.passage_terms.len()).sum();
+        let mut update = self.db.prepare_cached(
+            "UPDATE conversations SET
+                 path = :path, version = :version, cursor = :cursor, problem = NULL,
+                 skipped_count = iif(:is_start, 0, skipped_count) + :skipped_count,
+                 native_id = coalesce(native_id, :native_id),
+                 parent_id = coalesce(parent_id, :parent_id),
+                 forked_from_id = coalesce(forked_from_id, :forked_from_id),
+                 is_subagent = is_subagent OR :is_subagent,
+                 folder = coalesce(folder, :folder),
+                 workspace = coalesce(workspace, :workspace),
+                 title = coalesce(title, :title),
+                 started_at = coalesce(started_at, :started_at),
+                 updated_at = coalesce(:updated_at, updated_at),
+                 passage_count = passage_count + :passage_count
+             WHERE number = :number",
+        )?;
+        update.execute(named_params! {
+            ":path": job.transcript.path.to_string_lossy(),
+            ":version": (!excerpt.has_more).then(|| job.transcript.version()),
+            ":cursor": serde_json::to_string(&excerpt.cursor)?,
+            ":is_start": excerpt.is_start,
+            ":skipped_count": excerpt.skipped_count.cast_signed(),
+            ":native_id": details.native_id,
+            ":parent_id": details.parent_id,
+            ":forked_from_id": details.forked_from_id,
+            ":is_subagent": details.is_subagent,
+            ":folder": details.folder,
+            ":workspace": workspace,
+            ":title": title,
+            ":started_at": events.first().map(|timed| timed.at.as_microsecond()),
+            ":updated_at": events.last().map(|timed| timed.at.as_microsecond()),
+            ":passage_count": passage_count as i64,
+            ":number": number,
+        })?;
+        Ok(())
+    }
+
+    fn workspace_of(&mut self, folder: &str) -> Option<String> {
+        let identify = || caller::workspace_id_of(folder.as_ref(), self.dirs).ok();
+        let is_absolute = folder.starts_with('/');
+        let entry = self.workspaces.entry(folder.to_owned());
+        entry.or_insert_with(|| is_absolute.then(identify).flatten()).clone()
+    }
+}

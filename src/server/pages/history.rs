@@ -1,0 +1,142 @@
+//! The History pages, on which the owner of this machine searches and reads its conversations.
+
+use axum::extract::{Path, Query};
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::PageResult;
+use super::components::{empty_state, heading, relative_time};
+use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::layout::NavSection;
+use crate::client::AppContext;
+use crate::error::{Error, Result};
+use crate::history::{Conversation, Filter, History, Hit, Message};
+
+const MAX_CONVERSATIONS_SHOWN: usize = 30;
+const MAX_PAGE_BYTES: usize = 200_000;
+const FORGET_QUESTION: &str = "Erase this conversation from the history, for good?";
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct HistoryQuery {
+    /// The words to search for.
+    q: String,
+    /// The number of a conversation's messages that come before the page.
+    after: usize,
+}
+
+/// Renders the latest conversations of all workspaces, or those that match the search.
+pub async fn list(user: BrowserUser, Query(query): Query<HistoryQuery>) -> PageResult<Markup> {
+    let words = query.q.trim().to_owned();
+    let hits = History::run_blocking(own_machine(&user)?, move |history| {
+        let everything = Filter::default();
+        if !words.is_empty() {
+            return history.search(&words, &everything, MAX_CONVERSATIONS_SHOWN);
+        }
+        let latest = history.list(&everything, MAX_CONVERSATIONS_SHOWN)?.into_iter();
+        Ok(latest.map(|conversation| Hit { conversation, passages: Vec::new() }).collect())
+    });
+    let hits = hits.await?;
+    let content = html! {
+        (heading("History", "The conversations that agents have saved on this machine.", html! {}))
+        div.stack {
+            form.search role="search" {
+                input type="search" name="q" value=(query.q) aria-label="Search the conversations"
+                    placeholder="Search the conversations";
+                button.quiet { "Search" }
+            }
+            @if !hits.is_empty() {
+                ul.rows { @for hit in &hits { (hit_row(hit)) } }
+            } @else if query.q.trim().is_empty() {
+                (empty_state("No conversations yet", "They appear here once an agent has saved one.", &[]))
+            } @else {
+                (empty_state("Nothing matches", "Search matches words, not meaning. Try others.", &[]))
+            }
+        }
+    };
+    Ok(user.render_page(NavSection::History, "History", content))
+}
+
+/// Renders a page of one conversation.
+pub async fn show(
+    user: BrowserUser,
+    Path(id): Path<String>,
+    Query(query): Query<HistoryQuery>,
+) -> PageResult<Markup> {
+    let page = History::run_blocking(own_machine(&user)?, move |history| {
+        let everything = Filter::default();
+        let conversation = history.find(&id, &everything, &everything)?;
+        let page = history.read_page(&conversation, &everything, query.after, MAX_PAGE_BYTES)?;
+        Ok((conversation, page))
+    });
+    let (conversation, (messages, next_cursor)) = page.await?;
+    let path = format!("/history/{}", conversation.id);
+    let forget_button = html! { button.quiet { "Forget" } };
+    let content = html! {
+        (heading(title(&conversation), "", user.action_form(&path, &[], FORGET_QUESTION, forget_button)))
+        div.stack {
+            (details(&conversation))
+            @if let Some(session) = &conversation.session {
+                p { a href={ "/sessions/" (session) } { "Open its session" } }
+            } @else {
+                p.muted {
+                    "To carry it on here, run "
+                    code { (user.cli_command(&format!("sessions adopt {}", conversation.id))) }
+                }
+            }
+            ul.rows { @for message in &messages { li.note { (message_text(message)) } } }
+            @if let Some(after) = next_cursor {
+                p { a href={ (path) "?after=" (after) } { "Later messages" } }
+            }
+        }
+    };
+    Ok(user.render_page(NavSection::History, title(&conversation), content))
+}
+
+/// Erases a conversation, and redirects to the list.
+pub async fn forget(Path(id): Path<String>, form: VerifiedForm) -> PageResult {
+    let erased = History::run_blocking(own_machine(&form.user)?, move |history| {
+        let everything = Filter::default();
+        history.forget(&history.find(&id, &everything, &everything)?)
+    });
+    erased.await?;
+    redirect("/history")
+}
+
+fn own_machine(user: &BrowserUser) -> Result<&AppContext> {
+    user.own_machine().ok_or_else(|| {
+        Error::not_found("the history stays on each machine, and this server has none of yours")
+            .hint("run `cyborgy history search WORDS` on your machine")
+    })
+}
+
+fn title(conversation: &Conversation) -> &str {
+    if conversation.title.is_empty() {
+        "A conversation with no prompt"
+    } else {
+        &conversation.title
+    }
+}
+
+fn hit_row(Hit { conversation, passages }: &Hit) -> Markup {
+    html! {
+        li.note {
+            a href={ "/history/" (conversation.id) } { bdi { (title(conversation)) } }
+            @for passage in passages { (message_text(passage)) }
+            (details(conversation))
+        }
+    }
+}
+
+fn details(conversation: &Conversation) -> Markup {
+    html! {
+        div.line.muted {
+            span { (conversation.agent) ", " (relative_time(conversation.updated_at)) }
+            @if let Some(folder) = &conversation.folder { bdi { (folder) } }
+        }
+    }
+}
+
+fn message_text(message: &Message) -> Markup {
+    html! { p.text { strong { (message.from) ": " } bdi { (message.text) } } }
+}
