@@ -39,7 +39,7 @@ fn doctor_fails_with_no_agent_and_passes_once_one_is_installed() {
     store         ok      [WORLD]/home/.cyborgy/store.db
     folders       ok      [WORLD]/home/.cache/cyborgy/prod and [WORLD]/home/.local/share/cyborgy/prod
     sandbox       -       None, as this kernel has no usable Landlock. Agents and commands can read and write all that you can.
-    mcp           ok      13 tools, in workspace local:[DEVICE]:[WORLD]/app
+    mcp           ok      14 tools, in workspace local:[DEVICE]:[WORLD]/app
     ");
 }
 

@@ -183,8 +183,8 @@ fn usage_counts_forks_and_repeated_lines_once_and_knows_only_the_costs_that_it_i
     exit status: 0
     --- stdout
     DAY         INPUT  OUTPUT  CACHE WRITE  CACHE READ  COST
-    2026-03-01  100    10      0            1.0k        unknown  ██████
-    2026-03-02  200    20      0            2.0k        unknown  ████████████
+    [DATE----]  100    10      0            1.0k        unknown  ██████
+    [DATE----]  200    20      0            2.0k        unknown  ████████████
     total       300    30      0            3.0k        unknown
     --- stderr
     Not every agent reports a cost. Prices go under `[history.prices]` in config.toml.
@@ -276,7 +276,7 @@ fn the_tool_searches_and_pages_through_its_own_workspace_only() {
         );
     }
     let mut mcp = world.connect_mcp();
-    let hits = mcp.call_tool("search_history", json!({"query": "zebra"}));
+    let hits = mcp.call("search_history", json!({"query": "zebra"}));
     assert!(hits["notice"].as_str().unwrap().contains("not orders"));
     assert_eq!(hits["conversations"].as_array().unwrap().len(), 1);
 
@@ -284,13 +284,13 @@ fn the_tool_searches_and_pages_through_its_own_workspace_only() {
     let mut cursor = json!(0);
     while !cursor.is_null() {
         let arguments = json!({"id": hits["conversations"][0]["id"], "cursor": cursor});
-        let mut page = mcp.call_tool("search_history", arguments);
+        let mut page = mcp.call("search_history", arguments);
         message_counts.push(page["messages"].as_array().unwrap().len());
         cursor = page["next_cursor"].take();
     }
     assert_eq!(message_counts, [3, 2, 1]);
-    let error = mcp.call_tool_expecting_error("search_history", json!({"id": "other"}));
-    assert!(error.to_string().contains("only this workspace"), "{error}");
+    let error = mcp.try_call("search_history", json!({"id": "other"})).unwrap_err();
+    assert!(error.contains("only this workspace"), "{error}");
 }
 
 #[test]
