@@ -143,7 +143,7 @@ pub fn decode(block: &[u8]) -> Result<Vec<TimedEvent>> {
     let json = std::io::read_to_string(DeflateDecoder::new(block)).unwrap_or_default();
     serde_json::from_str(&json).map_err(|_| {
         Error::new(ErrorKind::Damaged, "a conversation in the history's index is damaged")
-            .hint("remove the folder `history` in Cyborgy's data folder, and it is built again")
+            .hint(super::REBUILD_HINT)
     })
 }
 

@@ -30,7 +30,8 @@ const MIN_ID_PREFIX_CHARS: usize = 4;
 const MAX_HANDOVER_DELAY: Duration = Duration::from_secs(60 * 60);
 
 const COLUMNS: &str = "number, id, agent, title, folder, home_workspace, started_at, updated_at, \
-                       native_id, session, parent_id, forked_from_id, is_subagent, passage_count, path";
+                       native_id, session, parent_id, forked_from_id, is_subagent, passage_count, \
+                       path, has_content";
 
 /// One transcript in the index.
 #[derive(Debug, Clone, Serialize)]
@@ -59,6 +60,8 @@ pub struct Conversation {
     pub(super) passage_count: u32,
     #[serde(skip)]
     path: String,
+    #[serde(skip)]
+    has_content: bool,
     /// The shell command that continues it. It is empty until [`Self::with_resume_command`] is called.
     pub resume: String,
 }
@@ -97,23 +100,24 @@ impl Conversation {
             is_subagent: row.get(12)?,
             passage_count: row.get(13)?,
             path: text(14)?,
+            has_content: row.get(15)?,
             resume: String::new(),
         })
     }
 
-    /// Returns a text that is the same for all the conversations of one thread.
-    pub(super) fn thread_key(&self) -> &str {
-        self.session.as_deref().unwrap_or(self.family_key())
+    /// Returns a key that is the same for all the conversations of one thread.
+    pub(super) fn thread_key(&self) -> (&str, &str) {
+        self.session.as_deref().map_or(self.family_key(), |session| ("", session))
     }
 
-    /// Returns a text that is the same for a conversation and for those of its subagents.
-    pub(super) fn family_key(&self) -> &str {
-        self.parent_id.as_ref().or(self.native_id.as_ref()).unwrap_or(&self.id)
+    /// Returns a key that is the same for a conversation and for those of its subagents.
+    pub(super) fn family_key(&self) -> (&str, &str) {
+        (&self.agent, self.parent_id.as_ref().or(self.native_id.as_ref()).unwrap_or(&self.id))
     }
 
     /// Returns whether a user would count this as a conversation.
     pub(super) fn is_listed(&self) -> bool {
-        !self.is_subagent && self.passage_count > 0
+        !self.is_subagent && self.has_content
     }
 
     /// Returns the id with which its agent can resume it, if that still has the transcript.
@@ -167,11 +171,21 @@ impl History {
     /// Returns up to `limit` threads, the most recent first, each as its latest conversation.
     pub fn list(&self, filter: &Filter, limit: usize) -> Result<Vec<Conversation>> {
         let mut seen_threads = HashSet::new();
-        let mut conversations = self.load_conversations(filter)?;
-        conversations.retain(|found| {
-            found.is_listed() && seen_threads.insert(found.thread_key().to_owned())
+        let conversations = self.load_conversations(filter)?;
+        let listed = conversations.iter().filter(|found| found.is_listed());
+        let latest = listed.filter(|found| seen_threads.insert(found.thread_key()));
+        Ok(latest.take(limit).map(|found| found.clone().with_resume_command()).collect())
+    }
+
+    /// Returns the other conversations that begin as `conversation` does: its forks, or its parent.
+    pub fn copies_of(&self, conversation: &Conversation) -> Result<Vec<Conversation>> {
+        let mut others = self.list(&Filter::default(), usize::MAX)?;
+        others.retain(|other| {
+            let beginning =
+                |one: &Conversation| (one.agent.clone(), one.started_at, one.title.clone());
+            other.id != conversation.id && beginning(other) == beginning(conversation)
         });
-        Ok(conversations.into_iter().take(limit).map(Conversation::with_resume_command).collect())
+        Ok(others)
     }
 
     /// Returns the most recent conversation of `workspace` if `name` is `last`. Otherwise returns the

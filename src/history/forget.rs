@@ -164,7 +164,8 @@ pub(super) fn delete_events(db: &Connection, conversation: i64) -> Result<()> {
         delete.execute([block << PASSAGE_BITS, (block + 1) << PASSAGE_BITS])?;
     }
     db.execute("DELETE FROM blocks WHERE conversation = ?", [conversation])?;
-    let sql = "UPDATE conversations SET title = NULL, started_at = NULL, passage_count = 0 WHERE number = ?";
+    let sql = "UPDATE conversations SET title = NULL, started_at = NULL, has_content = 0, \
+               passage_count = 0 WHERE number = ?";
     db.execute(sql, [conversation])?;
     Ok(())
 }

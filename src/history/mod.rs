@@ -32,6 +32,7 @@ use crate::model::workspace::WorkspaceIdentity;
 use crate::sys::config::{Config, HistorySection, ModelPrices};
 use crate::sys::dirs::Dirs;
 use crate::sys::env::{self, Env};
+use crate::sys::git::Repository;
 use crate::sys::{caller, fs};
 
 const INDEX_FILE: &str = "index.db";
@@ -39,6 +40,10 @@ const INDEX_FILE: &str = "index.db";
 const FORMAT: i64 = 1;
 /// How long to wait for another process that holds the database. Erasing rewrites all of it.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(120);
+
+const REBUILD_HINT: &str = "if it is damaged, restore `history/index.db` in Cyborgy's data folder from \
+                            a backup, or remove it. It is then built from the files that the agents \
+                            still have, including those that you had it forget";
 
 /// The open index.
 pub struct History {
@@ -96,6 +101,19 @@ impl History {
         Ok((history, report))
     }
 
+    /// Brings the index up to date and runs `work` on it, without blocking the async runtime.
+    pub async fn run_blocking<T: Send + 'static>(
+        app: &AppContext,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let app = app.clone();
+        on_blocking_thread(move || {
+            let (history, _report) = Self::open_current(&app, &|_, _| {})?;
+            work(&history)
+        })
+        .await
+    }
+
     /// Opens the index as it is, even if history is turned off.
     pub fn open(app: &AppContext) -> Result<Self> {
         Self::open_with(app, Settings::read(app)?)
@@ -138,10 +156,25 @@ impl Settings {
         Ok(Self { is_enabled: enabled.unwrap_or(true), excluded_folders, prices })
     }
 
+    /// Returns whether `folder` is in an excluded folder, or in a Git worktree of a project there.
     fn excludes(&self, folder: &str) -> bool {
-        let is_inside = |excluded| fs::canonicalize_lenient(folder.as_ref()).starts_with(excluded);
-        self.excluded_folders.iter().any(is_inside)
+        if self.excluded_folders.is_empty() {
+            return false;
+        }
+        let folder = fs::canonicalize_lenient(folder.as_ref());
+        let repository = Repository::discover(&folder);
+        let project = repository.as_ref().map_or(&*folder, Repository::main_worktree_dir);
+        let contains_either =
+            |excluded| folder.starts_with(excluded) || project.starts_with(excluded);
+        self.excluded_folders.iter().any(contains_either)
     }
+}
+
+async fn on_blocking_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let result = tokio::task::spawn_blocking(work).await;
+    result.map_err(|error| Error::failed("using the history was cut off").with_source(error))?
 }
 
 fn history_dir(dirs: &Dirs) -> PathBuf {
@@ -170,10 +203,8 @@ fn open_database(dir: &Path) -> Result<Connection> {
 
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        let hint = format!(
-            "check the free space; if it is damaged, remove `history/{INDEX_FILE}` in Cyborgy's \
-             data folder, and it is built again from the agents' files"
-        );
-        Self::failed(format!("cannot use the history's index: {error}")).hint(hint)
+        Self::failed(format!("cannot use the history's index: {error}"))
+            .hint("check the free space")
+            .hint(REBUILD_HINT)
     }
 }

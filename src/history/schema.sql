@@ -24,6 +24,8 @@ CREATE TABLE conversations (
     title TEXT,
     started_at INTEGER,
     updated_at INTEGER,
+    -- Whether it has anything but commands to the agent itself, such as `/clear`.
+    has_content INTEGER NOT NULL DEFAULT 0,
     passage_count INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX conversations_by_native_id ON conversations (agent, native_id);

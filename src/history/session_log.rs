@@ -40,7 +40,7 @@ pub fn link_to_session(
 }
 
 /// Erases the conversations of a session that has been removed, and keeps them from being indexed.
-pub fn remove_session(app: &AppContext, session: &str) -> Result<()> {
+pub async fn remove_session(app: &AppContext, session: &str) -> Result<()> {
     if !log_path(&app.dirs).exists() {
         return Ok(());
     }
@@ -49,10 +49,14 @@ pub fn remove_session(app: &AppContext, session: &str) -> Result<()> {
     if !dir.join(INDEX_FILE).exists() {
         return Ok(());
     }
-    let history = History::open(app)?;
-    let _lock = fs::lock_dir(&dir)?;
-    history.read_session_log()?;
-    history.erase_removed_sessions()
+    let app = app.clone();
+    super::on_blocking_thread(move || {
+        let history = History::open(&app)?;
+        let _lock = fs::lock_dir(&dir)?;
+        history.read_session_log()?;
+        history.erase_removed_sessions()
+    })
+    .await
 }
 
 fn log_path(dirs: &Dirs) -> PathBuf {

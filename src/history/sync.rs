@@ -17,6 +17,7 @@ use super::{History, Settings, block, history_dir};
 use crate::agent::ALL_AGENTS;
 use crate::agent::transcript::{Cursor, Excerpt, TimedEvent, Transcript, TranscriptFormat};
 use crate::error::Result;
+use crate::model::event::Event;
 use crate::model::mask::Secrets;
 use crate::model::text;
 use crate::sys::fs;
@@ -51,6 +52,8 @@ pub(super) struct Job {
     format: &'static TranscriptFormat,
     pub transcript: Transcript,
     cursor: Cursor,
+    /// The folder in which the conversation began, if an earlier sync has found it.
+    folder: Option<String>,
 }
 
 impl History {
@@ -87,7 +90,8 @@ impl History {
             for transcript in transcripts {
                 let id = text::short_digest([agent.name, &transcript.name]);
                 let cursor = Cursor::default();
-                jobs.insert(id.clone(), Job { id, agent: agent.name, format, transcript, cursor });
+                let job = Job { id, agent: agent.name, format, transcript, cursor, folder: None };
+                jobs.insert(job.id.clone(), job);
             }
         }
         jobs
@@ -95,7 +99,8 @@ impl History {
 
     /// Removes the jobs that have nothing new, and gives the others their cursors.
     fn keep_changed(&self, jobs: &mut HashMap<String, Job>) -> Result<()> {
-        let mut query = self.db.prepare("SELECT id, state, version, cursor FROM conversations")?;
+        let mut query =
+            self.db.prepare("SELECT id, state, version, cursor, folder FROM conversations")?;
         let mut rows = query.query([])?;
         while let Some(row) = rows.next()? {
             let id: String = row.get(0)?;
@@ -105,6 +110,7 @@ impl History {
                 jobs.remove(&id);
             } else if let Some(cursor) = row.get::<_, Option<String>>(3)? {
                 job.cursor = serde_json::from_str(&cursor).unwrap_or_default();
+                job.folder = row.get(4)?;
             }
         }
         Ok(())
@@ -182,9 +188,11 @@ impl<'a> Reader<'a> {
         let mut tokenizer = CachingTokenizer::default();
         while let Some(job) = self.jobs.get(self.next_job.fetch_add(1, Ordering::Relaxed)) {
             let mut cursor = Some(job.cursor.clone());
+            let mut folder = job.folder.clone();
             while let Some(start) = cursor.take() {
-                let batch =
-                    self.read_batch(job, &start, &mut tokenizer).unwrap_or_else(Batch::Failed);
+                let batch = self
+                    .read_batch(job, &start, &mut folder, &mut tokenizer)
+                    .unwrap_or_else(Batch::Failed);
                 if let Batch::Read { excerpt, .. } = &batch {
                     cursor = excerpt.has_more.then(|| excerpt.cursor.clone());
                 }
@@ -195,14 +203,19 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Reads on from `start`. `folder` is where the conversation began, once that is known.
     fn read_batch(
         &self,
         job: &Job,
         start: &Cursor,
+        folder: &mut Option<String>,
         tokenizer: &mut CachingTokenizer,
     ) -> Result<Batch> {
         let mut excerpt = (job.format.read)(&job.transcript, start)?;
-        if let Some(folder) = &excerpt.details.folder {
+        if folder.is_none() {
+            folder.clone_from(&excerpt.details.folder);
+        }
+        if let Some(folder) = folder {
             if self.settings.excludes(folder) {
                 return Ok(Batch::Excluded);
             }
@@ -226,7 +239,13 @@ impl<'a> Reader<'a> {
 
     fn keep_events(&self, excerpt: &mut Excerpt) {
         let events = std::mem::take(&mut excerpt.events).into_iter();
+        let is_subagent = excerpt.details.is_subagent;
         excerpt.events.extend(events.filter_map(|TimedEvent { at, event }| {
+            let event = match event {
+                // A subagent's task was written by another agent, and not by the user.
+                Event::Prompt { text } if is_subagent => Event::Text { text },
+                event => event,
+            };
             Some(TimedEvent { at, event: block::keep(event, &self.secrets)? })
         }));
     }

@@ -88,18 +88,6 @@ fn describe(conversation: &Conversation) -> Value {
 }
 
 impl History {
-    /// Brings the index up to date and runs `work` on it, on a thread that may block.
-    pub async fn run_blocking<T: Send + 'static>(
-        app: &AppContext,
-        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let app = app.clone();
-        let task =
-            tokio::task::spawn_blocking(move || work(&Self::open_current(&app, &|_, _| {})?.0));
-        task.await
-            .map_err(|error| Error::failed("reading the history was cut off").with_source(error))?
-    }
-
     /// Returns about `max_bytes` of messages, after the first `skipped_count`. Also returns the number
     /// to skip for the next page, if there is one.
     pub fn read_page(

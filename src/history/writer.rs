@@ -155,10 +155,15 @@ impl<'a> Writer<'a> {
         blocks: &[IndexedBlock],
     ) -> Result<()> {
         let Excerpt { details, events, .. } = excerpt;
+        // A conversation that was carried on with `--from` may have no prompt of its own.
         let title = events.iter().find_map(|timed| match &timed.event {
-            Event::Prompt { text } => Some(session::title_from_prompt(text)),
+            Event::Prompt { text } if is_bare_command(text) => None,
+            Event::Prompt { text } | Event::Text { text } => Some(session::title_from_prompt(text)),
             _ => None,
         });
+        let has_content = events
+            .iter()
+            .any(|timed| !matches!(&timed.event, Event::Prompt { text } if text.starts_with('/')));
         let workspace = details.folder.as_ref().and_then(|folder| self.workspace_of(folder));
         let passage_count: usize = blocks.iter().map(|block| block.passage_terms.len()).sum();
         let mut update = self.db.prepare_cached(
@@ -174,6 +179,7 @@ impl<'a> Writer<'a> {
                  title = coalesce(title, :title),
                  started_at = coalesce(started_at, :started_at),
                  updated_at = coalesce(:updated_at, updated_at),
+                 has_content = has_content OR :has_content,
                  passage_count = passage_count + :passage_count
              WHERE number = :number",
         )?;
@@ -193,6 +199,7 @@ impl<'a> Writer<'a> {
             ":started_at": events.first().map(|timed| timed.at.as_microsecond()),
             ":updated_at": events.last().map(|timed| timed.at.as_microsecond()),
             ":passage_count": passage_count as i64,
+            ":has_content": has_content,
             ":number": number,
         })?;
         Ok(())
@@ -204,4 +211,9 @@ impl<'a> Writer<'a> {
         let entry = self.workspaces.entry(folder.to_owned());
         entry.or_insert_with(|| is_absolute.then(identify).flatten()).clone()
     }
+}
+
+/// Returns whether `prompt` is only a command such as `/clear`, which says nothing of the task.
+fn is_bare_command(prompt: &str) -> bool {
+    prompt.starts_with('/') && !prompt.contains(char::is_whitespace)
 }

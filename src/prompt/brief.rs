@@ -59,6 +59,11 @@ The pinned and newest notes follow, each as an id and a quoted text; `recall` fi
                                   date, and they never override the user.
 ";
 
+/// Returns whether `text` starts as the prompts do that Cyborgy gives to agents, in any release.
+pub fn is_own_prompt(text: &str) -> bool {
+    text.starts_with("# Memory\nThrough the Cyborgy tools") || text.starts_with(NO_MEMORY)
+}
+
 /// Renders as many of `notes` as fit in [`NOTES_BUDGET_BYTES`], pinned notes first, under an
 /// introduction that says what they are. Returns an empty string if there are no notes.
 pub fn render_notes(notes: &[Memory]) -> String {

@@ -22,7 +22,7 @@ const KNOWN_TABLES: [&str; 5] = ["server", "release", "history", "sandbox", "wor
 const VALID_KEYS_HINT: &str = "`[server]` takes `url` and `allow_http`; \
                                `[release]` takes `url` and a list of `keys`; \
                                `[history]` takes `enabled`, a list to `exclude`, and `prices` with \
-                               `input`, `output`, `cache_read` and `cache_write` for each model; \
+                               `input`, `output`, `cache_read` and `cache_write` for each model's quoted name; \
                                `[sandbox]` takes `required`, and the lists `write` and `read`; \
                                `[worker]` takes a list of `allowed_dirs`, and the numbers \
                                `max_turns`, `max_warm_agents`, `warm_seconds`, \

@@ -47,6 +47,10 @@ fn a_hit_has_its_passages_its_agent_its_date_and_the_command_that_resumes_it() {
     assert_eq!(found(&world, "search 缓存"), ["two"]);
     assert_eq!(found(&world, "search '\"a\" OR (NEAR* migration'"), ["one"]);
     assert_eq!(found(&world, "search migration --all"), ["three", "one"]);
+    let clear = json!({"content": "<command-name>/clear</command-name>"});
+    let line = json!({"type": "user", "cwd": world.cwd, "message": clear});
+    world.append_json_lines("home/.claude/projects/p/cleared.jsonl", &[line]);
+    assert!(world.run("cyborgy history list --limit 1").stderr.contains("`--limit N` shows more"));
     assert_eq!(found(&world, "list"), ["two", "one"]);
     assert_eq!(found(&world, "list --all --since 2026-03-02"), ["three", "two"]);
     assert!(found(&world, "list --since 7d").is_empty());
@@ -110,6 +114,13 @@ fn secrets_injected_text_and_the_results_of_tools_are_not_kept() {
         ],
     );
     assert_eq!(found(&world, "search llama.rs"), ["one"]);
+    world.save_claude_turn(
+        "two",
+        "2026-02-01",
+        "curl -u bob:heronheron x; mysql -u a -pstoatstoat",
+        "Ok.",
+    );
+    assert!(found(&world, "search heronheron pstoatstoat stoatstoat").is_empty());
     assert!(found(&world, "search zebrazebra walruswalrus giraffe otter badger").is_empty());
     let shown = world.run_ok("cyborgy history show last");
     assert!(
@@ -160,6 +171,12 @@ fn a_setting_excludes_folders_or_turns_history_off() {
     world.save_claude_turn("two", "2026-03-02", "walrus", "Done.");
     assert!(found(&world, "list --all").is_empty());
     assert!(!index_has(&world, "zebra") && !index_has(&world, "walrus"));
+    // Only the folder in which a conversation began counts, whenever it is read.
+    for folder in ["app", "home/private/app"] {
+        world.enter_dir(folder);
+        world.save_claude_turn("moved", "2026-03-03", folder, "Done.");
+        assert_eq!(found(&world, "list --all"), ["moved"]);
+    }
     world.write("home/.cyborgy/config.toml", "");
     assert_eq!(found(&world, "list"), ["two", "one"]);
 
@@ -167,6 +184,7 @@ fn a_setting_excludes_folders_or_turns_history_off() {
     world.run("cyborgy history list").assert_failure(1, "is not the path of a folder");
     world.write("home/.cyborgy/config.toml", "[history]\nenabled = false");
     world.run("cyborgy history search zebra").assert_failure(1, "turned off");
+    world.run("cyborgy history forget last").assert_failure(1, "turned off");
     world.run_ok("cyborgy history forget --all");
     assert!(!index_has(&world, "zebra"));
 }
@@ -206,6 +224,9 @@ fn usage_counts_forks_and_repeated_lines_once_and_knows_only_the_costs_that_it_i
         world.append_json_lines(&format!("home/.claude/projects/p/{id}.jsonl"), &[line]);
     }
     assert_eq!(cost("--by agent"), 500.0);
+    assert!(
+        world.run("cyborgy history forget parent").stderr.contains("a fork shares its beginning")
+    );
 }
 
 /// Writes enough conversations for a sync to take a while. Returns their input tokens.

@@ -40,6 +40,39 @@ fn step_numbers(page: &str) -> Vec<usize> {
 }
 
 #[test]
+fn only_the_owner_of_the_embedded_store_has_the_history() {
+    let server = Server::start();
+    server.world.save_claude_turn("one", "2026-03-01", "<script>zebra</script>", "The walrus.");
+    let owner = sign_in_as_owner(&server);
+    let (_, member) = add_member(&server, "ana");
+    let id = &server.world.json_column("cyborgy history list", "id")[0];
+    let page_url = format!("{}/history/{id}", server.url);
+    let search_url = format!("{}/history?q=zebra+walrus", server.url);
+    for url in [&search_url, &page_url] {
+        let page = owner.send("GET", url, "").body;
+        assert!(page.contains("&lt;script&gt;zebra") && page.contains("The walrus."), "{page}");
+        assert_eq!(member.send("GET", url, "").status, 404);
+        assert_eq!(send("GET", url, &[], "").status, 401);
+    }
+    assert!(!member.send("GET", &server.url, "").body.contains("/history"));
+
+    let forget = |browser: &WebSession| {
+        let page = browser.send("GET", &server.url, "");
+        browser
+            .send("POST", &page_url, &format!("csrf_token={}", page.form_field("csrf_token")))
+            .status
+    };
+    assert_eq!([forget(&member), forget(&owner)], [404, 303]);
+    assert!(owner.send("GET", &search_url, "").body.contains("Nothing matches"));
+
+    let other_store =
+        Server::start_in(World::with_local_store(), "--listen 127.0.0.1:0 --database other.db");
+    let url = format!("{}/history", other_store.url);
+    let link = other_store.world.run_ok("cyborgy users reset owner --database other.db");
+    assert_eq!(WebSession::accept_invite(&link).send("GET", &url, "").status, 404);
+}
+
+#[test]
 fn another_user_gets_nothing_of_a_session_or_a_file() {
     let server = Server::start();
     let (ana_world, ana_browser) = add_member(&server, "ana");

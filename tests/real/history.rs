@@ -146,7 +146,8 @@ fn codex_carries_on_where_claude_met_its_limit_and_hands_all_of_it_on() {
     let id = &world.json_column("cyborgy history list", "id")[0];
     let read_all = agent_case("codex").tool_call("search_history", json!({"id": id}));
     model.set_script([read_all, reply("THE_REST")]);
-    assert_eq!(world.run_ok("cyborgy --from last codex exec"), "THE_REST");
+    assert_eq!(world.run_ok("cyborgy --from last codex exec --color=never"), "THE_REST");
+    assert_eq!(world.json_column("cyborgy history list --agent codex", "title"), ["THE_REST"]);
     let requests = model.requests();
     for text in ["THE_TASK", "echo THE_WORK >half.txt", "limit"] {
         assert!(requests[0].contains(text), "{text}");

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::prompt::handover;
+use crate::prompt::{brief, handover};
 
 /// The largest number of tokens that one record is believed to have used.
 const MAX_TOKEN_COUNT: u64 = 1 << 36;
@@ -11,8 +11,8 @@ const MAX_TOKEN_COUNT: u64 = 1 << 36;
 const TEXT_TYPES: [&str; 3] = ["text", "input_text", "output_text"];
 const TOOL_CALL_TYPES: [&str; 4] = ["tool_use", "tool_call", "tool-call", "toolCall"];
 
-/// The tags around the text that an agent, or Cyborgy, adds to what the user has written.
-const INJECTED_TAGS: [&str; 29] = [
+/// The tags around the text that an agent adds to what the user has written.
+const INJECTED_TAGS: [&str; 28] = [
     "additional_data",
     "attached_files",
     "bash-stderr",
@@ -24,7 +24,6 @@ const INJECTED_TAGS: [&str; 29] = [
     "hook_context",
     "ide_opened_file",
     "ide_selection",
-    "instructions",
     "local-command-caveat",
     "local-command-stderr",
     "local-command-stdout",
@@ -130,6 +129,8 @@ fn without_trailing_reminders(mut text: &str) -> &str {
 
 /// Removes the instructions and the handover that Cyborgy puts before a driven agent's prompt.
 fn without_cyborgys_text(text: &str) -> &str {
-    let text = split_leading_element(text, &["instructions"]).map_or(text, |(_, after)| after);
+    let preface = split_leading_element(text, &["instructions"]);
+    let own_preface = preface.filter(|(inner, _)| brief::is_own_prompt(inner));
+    let text = own_preface.map_or(text, |(_, after)| after);
     handover::strip_from_prompt(text)
 }

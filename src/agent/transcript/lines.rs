@@ -4,6 +4,7 @@ use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
+use memchr::memmem;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -70,7 +71,7 @@ fn fill_excerpt<R: LineReader>(mut file: &File, excerpt: &mut Excerpt) -> io::Re
             length += input.skip_until(b'\n')?;
             excerpt.skipped_count += 1;
         } else if !(is_complete && (content.is_empty() || R::can_skip(content))) {
-            match serde_json::from_slice(content) {
+            match parse_line(content) {
                 Ok(record @ Value::Object(_)) => reader.read_line(&record, excerpt),
                 _ if is_complete => excerpt.skipped_count += 1,
                 // This is the end of the file, where the agent may be in the middle of a line.
@@ -88,6 +89,20 @@ fn fill_excerpt<R: LineReader>(mut file: &File, excerpt: &mut Excerpt) -> io::Re
     excerpt.events.truncate(complete_event_count);
     excerpt.cursor.state = serde_json::to_value(reader)?;
     Ok(())
+}
+
+/// Parses a line. JavaScript writes half of a surrogate pair as an escape, as when it has cut a text
+/// inside an emoji. That is no valid text, so such an escape becomes the replacement character.
+fn parse_line(line: &[u8]) -> serde_json::Result<Value> {
+    serde_json::from_slice(line).or_else(|_| {
+        let mut repaired = line.to_vec();
+        for start in memmem::find_iter(line, br"\ud") {
+            if let Some([b'8'..=b'9' | b'a'..=b'f', _, _]) = line.get(start + 3..start + 6) {
+                repaired[start..start + 6].copy_from_slice(br"\ufffd");
+            }
+        }
+        serde_json::from_slice(&repaired)
+    })
 }
 
 fn digest_before(file: &File, offset: u64) -> io::Result<String> {

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::*;
 use crate::agent;
+use crate::prompt::{brief, handover};
 
 /// The agents that append to a file, each with the name of such a file.
 const FILES: [(&str, &str); 7] = [
@@ -108,6 +109,13 @@ fn a_huge_line_is_passed_over() {
 }
 
 #[test]
+fn half_of_an_emoji_does_not_cost_its_line() {
+    let line = br#"{"type": "user", "message": {"content": "cut \ud83d"}}"#;
+    let prompt = Event::Prompt { text: "cut \u{fffd}".into() };
+    assert_eq!(read_in_pieces("claude", "id.jsonl", &[line]), (vec![prompt], 0));
+}
+
+#[test]
 fn only_the_users_own_text_is_left_of_a_prompt() {
     for (prompt, written) in [
         (
@@ -119,7 +127,9 @@ fn only_the_users_own_text_is_left_of_a_prompt() {
             "<command-message>m</command-message><command-name>/fix</command-name><command-args>it</command-args>",
             "/fix it",
         ),
-        ("<instructions>\nNotes\n</instructions>\n\nFix it", "Fix it"),
+        (&format!("<instructions>\n{}</instructions>\n\nFix it", brief::MEMORY_GUIDE), "Fix it"),
+        ("<instructions>Mine</instructions>", "<instructions>Mine</instructions>"),
+        (handover::CONTINUE_PROMPT, ""),
         ("# AGENTS.md instructions for /app\n\nRules", ""),
         (
             "Why is <system-reminder>a</system-reminder> here?",

@@ -2,6 +2,8 @@
 //!
 //! This command is called the wrapper, because it stands in for the agent's own command.
 
+use std::ffi::OsString;
+
 use super::history;
 use crate::agent::{Agent, AgentArgs, Invocation};
 use crate::cli::{Exit, Ui};
@@ -10,11 +12,8 @@ use crate::cybo::find_by_slug;
 use crate::error::Result;
 use crate::launch;
 use crate::model::name::Name;
+use crate::prompt::handover::CONTINUE_PROMPT;
 use crate::sys::process::CpuPinGuard;
-
-/// The prompt for an agent that gets a conversation, and needs a prompt that the user has not given.
-const CONTINUE_PROMPT: &str =
-    "Carry on with the conversation that you were given, from where it stopped.";
 
 /// The options of `cyborgy` that come before an agent's name.
 pub struct WrapperOptions<'a> {
@@ -37,8 +36,8 @@ pub async fn run(
     let mut handover = String::new();
     if let Some(name) = options.from {
         handover = history::hand_over(name, agent, &args, app, ui)?;
-        if args.0.last().is_some_and(|last_arg| last_arg == agent.headless_arg) {
-            args.0.push(CONTINUE_PROMPT.into());
+        if let Some(position) = position_of_missing_prompt(agent, &args) {
+            args.0.insert(position, CONTINUE_PROMPT.into());
         }
     }
     // A launch spends most of its time exchanging messages with SQLite's thread. It takes a fifth
@@ -55,6 +54,14 @@ pub async fn run(
     };
     let command = launch::build_command(&app.env, &program, invocation)?;
     Ok(Exit::Exec(Box::new(command)))
+}
+
+/// Returns where the prompt belongs in `args`, if they ask for a headless run and plainly have none.
+fn position_of_missing_prompt(agent: &Agent, args: &AgentArgs) -> Option<usize> {
+    let is_option = |arg: &OsString| arg.len() > 1 && arg.as_encoded_bytes().starts_with(b"-");
+    let position = args.0.iter().position(|arg| arg == agent.headless_arg)? + 1;
+    let starts_with_prompt = position > 1 && !is_option(&args.0[0]);
+    (!starts_with_prompt && args.0[position..].iter().all(is_option)).then_some(position)
 }
 
 /// Builds an invocation that gives the agent its role, its skills and the MCP server, and the

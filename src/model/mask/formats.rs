@@ -57,6 +57,17 @@ const MIN_PEM_LINE_BYTES: usize = 20;
 /// The assumed maximum length of a key, and of a private key's PEM block.
 const MAX_SECRET_BYTES: usize = 8 << 10;
 
+/// How far after a program's name its password is looked for.
+const MAX_COMMAND_BYTES: usize = 512;
+/// The programs that take a password as an argument. Each has its option, and whether a user's name
+/// and a `:` come before the password.
+const PASSWORD_OPTIONS: [(&str, &str, bool); 4] = [
+    ("curl ", " -u ", true),
+    ("curl ", " --user ", true),
+    ("mysql", " -p", false),
+    ("mariadb", " -p", false),
+];
+
 /// Returns the range of each secret in `text`, with the name to show for it. Ranges may overlap.
 pub fn find(text: &str) -> Vec<(Range<usize>, &str)> {
     // If two matches have the same range, the first one's name is shown. Keys come first, because a
@@ -69,6 +80,7 @@ pub fn find(text: &str) -> Vec<(Range<usize>, &str)> {
             matches.push(key);
         }
     }
+    matches.extend(find_passwords_in_commands(text));
     for (offset, _) in text.match_indices(SCHEME_SEPARATOR) {
         if let Some(password) = match_url_password(text, offset + SCHEME_SEPARATOR.len()) {
             matches.push(password);
@@ -197,4 +209,30 @@ fn is_key_char(c: char) -> bool {
 
 fn is_base64_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || "+/=".contains(c)
+}
+
+/// Returns the range of each password in a command such as `curl -u NAME:…` or `mysql -p…`.
+fn find_passwords_in_commands(text: &str) -> Vec<(Range<usize>, &str)> {
+    let mut matches = Vec::new();
+    for (program, option, has_user) in PASSWORD_OPTIONS {
+        for (start, _) in text.match_indices(program) {
+            let command = &text[start..text.floor_char_boundary(start + MAX_COMMAND_BYTES)];
+            let command = command.split(['\n', ';', '|', '&']).next().unwrap_or_default();
+            let Some((_, rest)) = command.split_once(option) else { continue };
+            let mut rest = rest.trim_start_matches(['\'', '"']);
+            if has_user {
+                rest = rest
+                    .split_once(':')
+                    .filter(|(user, _)| !user.contains(' '))
+                    .map_or("", |(_, rest)| rest);
+            }
+            let is_password_char = |c: char| c.is_ascii_alphanumeric() || "_-.+/=@%^,".contains(c);
+            let password = rest.split(|c| !is_password_char(c)).next().unwrap_or_default();
+            if password.len() >= MIN_SECRET_BYTES && !is_placeholder_value(password) {
+                let offset = start + command.len() - rest.len();
+                matches.push((offset..offset + password.len(), "PASSWORD"));
+            }
+        }
+    }
+    matches
 }

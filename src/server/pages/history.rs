@@ -11,6 +11,7 @@ use super::layout::NavSection;
 use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::history::{Conversation, Filter, History, Hit, Message};
+use crate::launch;
 
 const MAX_CONVERSATIONS_SHOWN: usize = 30;
 const MAX_PAGE_BYTES: usize = 200_000;
@@ -100,6 +101,8 @@ pub async fn forget(Path(id): Path<String>, form: VerifiedForm) -> PageResult {
         history.forget(&history.find(&id, &everything, &everything)?)
     });
     erased.await?;
+    // A launch with `--from` has left a copy in its prompt.
+    launch::discard_cached_notes(own_machine(&form.user)?)?;
     redirect("/history")
 }
 

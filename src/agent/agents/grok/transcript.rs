@@ -44,9 +44,12 @@ fn name_of(path: &Path) -> Option<&str> {
 }
 
 fn read(transcript: &Transcript, cursor: &Cursor) -> Result<Excerpt> {
-    let mut excerpt = transcript::read_lines::<Reader>(transcript, cursor)?;
     let summary = transcript::read_document(&transcript.path.with_file_name("summary.json"));
     let summary = summary.unwrap_or_default();
+    // This is the time of the lines that have none of their own.
+    let modified_at = as_text(&summary["updated_at"]).parse().unwrap_or(transcript.modified_at);
+    let dated = Transcript { modified_at, ..transcript.clone() };
+    let mut excerpt = transcript::read_lines::<Reader>(&dated, cursor)?;
     let details = &mut excerpt.details;
     details.native_id = Some(transcript.name.clone());
     set_once(&mut details.folder, &summary["info"]["cwd"]);
@@ -67,6 +70,8 @@ impl LineReader for Reader {
             None => {}
         }
         excerpt.set_time(&line["timestamp"]);
+        // A fork gives the lines that it copies a new time, but leaves this one as it was.
+        excerpt.set_time(&line["params"]["_meta"]["agentTimestampMs"]);
 
         if let Some(chunk_kind) =
             [PROMPT_CHUNK, ANSWER_CHUNK].into_iter().find(|name| *name == kind)

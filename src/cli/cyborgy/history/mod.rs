@@ -99,8 +99,18 @@ pub fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
             ui.show(format, &hits, |hits| print_hits(hits, &filter, ui))
         }
         Command::List { filter, limit, format } => {
-            let conversations = open(app, ui)?.list(&filter.to_filter(app)?, limit)?;
-            ui.show(format, &conversations, |conversations| print_list(conversations, &filter, ui))
+            let history = open(app, ui)?;
+            let mut conversations =
+                history.list(&filter.to_filter(app)?, limit.saturating_add(1))?;
+            let has_more = conversations.len() > limit;
+            conversations.truncate(limit);
+            ui.show(format, &conversations, |conversations| {
+                print_list(conversations, &filter, ui)
+            })?;
+            if has_more {
+                ui.status(format!("These are the latest {limit}. `--limit N` shows more."));
+            }
+            Ok(())
         }
         Command::Show { id, format } => show(&id, format, app, ui),
         Command::Usage(args) => usage::run(&args, &open(app, ui)?, ui),
@@ -287,12 +297,15 @@ fn forget(args: &ForgetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         );
     }
     let mut history = History::open(app)?;
-    // A conversation has to be read for its workspace to be known.
-    if history.is_enabled() && !args.all {
-        history = open(app, ui)?;
+    // What is the last conversation, and what belongs to a workspace, is known only after a sync.
+    let needs_sync =
+        args.workspace || args.id.as_ref().is_some_and(|id| id.trim().eq_ignore_ascii_case("last"));
+    if needs_sync || (history.is_enabled() && !args.all) {
+        history = open(app, ui)
+            .map_err(|error| error.hint("`forget ID` and `forget --all` always work"))?;
     }
     let count = match &args.id {
-        Some(name) => history.forget(&find(&history, name, app)?)?,
+        Some(name) => forget_one(&history, &find(&history, name, app)?, ui)?,
         None if args.workspace => history.forget_matching(&this_workspace(app)?)?,
         None => history.forget_everything()?,
     };
@@ -303,4 +316,20 @@ fn forget(args: &ForgetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         "Erased {conversations} from the history. The agents' own files are as they were."
     ));
     Ok(())
+}
+
+/// Erases one conversation, and says where copies of it are left.
+fn forget_one(history: &History, conversation: &Conversation, ui: &Ui) -> Result<usize> {
+    let count = history.forget(conversation)?;
+    ui.status(heading(conversation));
+    for copy in history.copies_of(conversation)? {
+        ui.warn(format!(
+            "a fork shares its beginning; `cyborgy history forget {}` erases that",
+            copy.id
+        ));
+    }
+    if let Some(session) = &conversation.session {
+        ui.warn(format!("its session has a copy; `cyborgy sessions remove {session}` erases that"));
+    }
+    Ok(count)
 }

@@ -68,7 +68,8 @@ pub async fn run(args: AdoptArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let prompt = if words.is_empty() { None } else { Some(read_prompt(&words, ui)?) };
     let first_turn = FirstTurn { prompt, adopted: Some(adopted), ..FirstTurn::default() };
     let session = setup.create_session(overrides, first_turn, app).await?;
-    if let Some(native_id) = &conversation.native_id {
+    // Otherwise the session has only a copy, and the conversation stays the terminal's own.
+    if let Some(native_id) = native_id {
         crate::history::link_to_session(app, &conversation.agent, native_id, &session.id)?;
     }
     setup.report_start(&session, app, ui).await

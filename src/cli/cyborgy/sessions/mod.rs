@@ -147,7 +147,7 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
             Ok(session) => {
                 let id = session.id.to_string();
                 remove(session, force, client, ui).await?;
-                history::remove_session(app, &id)?;
+                history::remove_session(app, &id).await?;
             }
             Err(error) if error.kind == ErrorKind::Damaged && force => {
                 client.call(RemoveSession { session: args.id }).await?;

@@ -143,7 +143,7 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
         "remove" => {
             user.call(RemoveSession { session: session.clone() }).await?;
             if let Some(app) = user.own_machine() {
-                tokio::task::block_in_place(|| history::remove_session(app, &session))?;
+                history::remove_session(app, &session).await?;
             }
             return redirect("/");
         }
