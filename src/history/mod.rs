@@ -6,6 +6,7 @@
 mod block;
 mod conversations;
 mod forget;
+mod job;
 mod search;
 mod session_log;
 mod sync;

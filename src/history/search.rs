@@ -12,8 +12,8 @@ use serde::Serialize;
 use super::block::{self, PASSAGE_BITS};
 use super::{Conversation, Filter, History, Message, terms};
 use crate::error::Result;
+use crate::model::tokenizer;
 use crate::model::{limits, text};
-use crate::store::search::tokenizer;
 
 /// The number of a query's terms that are used, which is the number of bits in a [`TermSet`].
 const MAX_TERMS: usize = TermSet::BITS as usize;

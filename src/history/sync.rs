@@ -11,11 +11,12 @@ use std::thread;
 
 use serde::Serialize;
 
+use super::job::Job;
 use super::terms::CachingTokenizer;
 use super::writer::{Batch, IndexedBlock, Writer};
 use super::{History, Settings, block, history_dir};
 use crate::agent::ALL_AGENTS;
-use crate::agent::transcript::{Cursor, Excerpt, TimedEvent, Transcript, TranscriptFormat};
+use crate::agent::transcript::{Cursor, Excerpt, TimedEvent};
 use crate::error::Result;
 use crate::model::event::Event;
 use crate::model::mask::Secrets;
@@ -42,18 +43,6 @@ pub struct Problem {
     pub message: String,
     /// Whether the whole transcript is missing from the index, and not only some records.
     pub is_unreadable: bool,
-}
-
-/// A transcript that is to be read.
-pub(super) struct Job {
-    /// The id of its conversation.
-    pub id: String,
-    pub agent: &'static str,
-    format: &'static TranscriptFormat,
-    pub transcript: Transcript,
-    cursor: Cursor,
-    /// The folder in which the conversation began, if an earlier sync has found it.
-    folder: Option<String>,
 }
 
 impl History {
@@ -163,12 +152,6 @@ impl History {
             Ok(Problem { agent: row.get(0)?, message, is_unreadable })
         })?;
         Ok(problems.collect::<Result<_, _>>()?)
-    }
-}
-
-impl Job {
-    fn unread_bytes(&self) -> u64 {
-        self.transcript.size.saturating_sub(self.cursor.offset)
     }
 }
 

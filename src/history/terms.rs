@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::store::search::tokenizer;
+use crate::model::tokenizer;
 
 /// The number of words whose terms are remembered. Most of any text is its commonest words.
 const MAX_CACHED_WORDS: usize = 50_000;

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::block::PASSAGE_BITS;
 use super::forget::{self, State};
-use super::sync::Job;
+use super::job::Job;
 use crate::agent::transcript::{Excerpt, UsageRecord};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::event::Event;

@@ -27,6 +27,7 @@ pub mod skill_md;
 pub mod source;
 pub mod text;
 pub mod time;
+pub mod tokenizer;
 pub mod tool_names;
 pub mod turns;
 pub mod worker;

@@ -4,7 +4,7 @@ use rig::{McpClient, RunExt, World, snapshot_tree};
 use serde_json::{Value, json};
 
 /// The limit on the size of the tool list, which takes up room in every agent's context.
-const MAX_TOOL_LIST_BYTES: usize = 6000;
+const MAX_TOOL_LIST_BYTES: usize = 8000;
 const MAX_TOOL_NAME_BYTES: usize = 40;
 
 /// Returns request parameters for protocol version 2026-07-28, in which each request describes the

@@ -41,7 +41,7 @@ const RESTRICTED_TEXTS: [(&str, &[&str], &str); 10] = [
     ("sqlx", &["ops", "store"], "SQL lives in ops"),
     ("rustix", &["sys"], "Linux calls live in sys"),
     ("/proc/", &["sys"], "Linux calls live in sys"),
-    ("PRAGMA", &["store"], "only the store knows which database it is"),
+    ("PRAGMA", &["store", "history"], "no other module knows which database it uses"),
     ("std::env::", &["lib", "sys"], "the environment is read once"),
     ("io::stdout", &["cli"], "only the command line prints"),
     ("io::stderr", &["cli"], "only the command line prints"),
@@ -49,6 +49,7 @@ const RESTRICTED_TEXTS: [(&str, &[&str], &str); 10] = [
         "std::fs",
         &[
             "cli",
+            "history",
             "mcp",
             "worker",
             "session",

@@ -171,7 +171,7 @@ impl ProtectedPaths {
     /// path, such as that of a Python environment. A file there would take the program's place.
     fn add_programs(&mut self, sandbox: &SandboxState, agent: Option<&'static Agent>) {
         let is_writable = writable_places(sandbox, agent);
-        for dir in std::env::split_paths(sandbox.env.var("PATH").unwrap_or_default()) {
+        for dir in sandbox.env.var_string("PATH").unwrap_or_default().split(':') {
             let dir = fs::canonicalize_lenient(&sandbox.work_tree.working_dir.join(dir));
             if !is_writable(&dir) {
                 continue;

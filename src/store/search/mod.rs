@@ -10,8 +10,6 @@
 //! append to and cut from. A search therefore fetches only a few long strings, and scores them in
 //! this process.
 
-pub mod tokenizer;
-
 use std::collections::BTreeMap;
 
 use sha2::{Digest, Sha256};
@@ -19,7 +17,7 @@ use sqlx::{AssertSqlSafe, Row};
 
 use super::{Db, bulk_query};
 use crate::error::Result;
-use crate::model::limits;
+use crate::model::{limits, tokenizer};
 
 /// BM25's term frequency saturation parameter, at the customary value for short passages.
 const BM25_K1: f64 = 0.9;

@@ -11,7 +11,7 @@ use rust_stemmers::{Algorithm, Stemmer};
 use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::is_combining_mark;
 
-use crate::model::text::is_unspaced_script;
+use super::text::is_unspaced_script;
 
 /// The length at which a term is cut off. Longer terms are hashes or encoded data, and a prefix
 /// identifies those well enough.
