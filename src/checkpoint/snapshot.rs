@@ -87,21 +87,26 @@ impl Checkpoint {
     /// Returns the files that differ in `later`, ordered by path.
     pub fn changes_to(&self, later: &Self) -> Vec<Change> {
         let mut changes = Vec::new();
+        // Both maps are in order, so walking them side by side needs no lookups.
+        let mut later_files = later.files.iter().peekable();
+        let added = |(path, after): (&FilePath, &FileState)| Change {
+            path: path.clone(),
+            kind: ChangeKind::Added,
+            is_extra: after.is_extra,
+        };
         for (path, before) in &self.files {
-            let kind = match later.files.get(path) {
+            while let Some(new_file) = later_files.next_if(|(later_path, _)| *later_path < path) {
+                changes.push(added(new_file));
+            }
+            let after = later_files.next_if(|(later_path, _)| *later_path == path);
+            let kind = match after.map(|(_, file)| file) {
                 None => ChangeKind::Deleted,
                 Some(after) if !before.is_same_as(after) => ChangeKind::Modified,
                 Some(_) => continue,
             };
             changes.push(Change { path: path.clone(), kind, is_extra: before.is_extra });
         }
-        for (path, after) in &later.files {
-            if !self.files.contains_key(path) {
-                let kind = ChangeKind::Added;
-                changes.push(Change { path: path.clone(), kind, is_extra: after.is_extra });
-            }
-        }
-        changes.sort_by(|a, b| a.path.cmp(&b.path));
+        changes.extend(later_files.map(added));
         changes
     }
 

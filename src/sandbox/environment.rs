@@ -47,9 +47,9 @@ pub(super) fn prepare(env: &mut Env, dirs: &Dirs, mut policy: AccessPolicy) -> R
     // Cyborgy's commands keep working inside, as they send their requests to the runner's socket.
     env.set(env::SANDBOX, "1");
     for name in [env::CYBORGY_HOME, env::CYBORGY_DATA_HOME, env::CYBORGY_CACHE_HOME] {
-        env.set(name, path.join("cyborgy"));
+        env.set(name, path);
     }
-    caller::copy_device_id(dirs, &path.join("cyborgy"))?;
+    caller::copy_device_id(dirs, path)?;
     if policy.access_to(&fs::canonicalize_lenient(&env.temp_dir())) < Access::Write {
         fs::create_private_dir(&path.join("tmp"))?;
         env.set("TMPDIR", path.join("tmp"));

@@ -179,7 +179,6 @@ pub fn device_id(dirs: &Dirs) -> Result<String> {
 /// Gives the folder `other_home` this device's id, so that a process which has that folder as its
 /// home finds the same workspaces.
 pub fn copy_device_id(dirs: &Dirs, other_home: &Path) -> Result<()> {
-    fs::create_private_dir(other_home)?;
     let path = other_home.join(DEVICE_ID_FILE);
     std::fs::write(&path, device_id(dirs)?).io_context("write", &path)
 }

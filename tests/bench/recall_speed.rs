@@ -27,8 +27,7 @@ pub fn measure(data_path: &Path) -> Vec<Target> {
     let mut fts5 = Fts5::from_texts(&notes);
 
     // Cyborgy drops stop words from a query, so the same words are dropped for FTS5.
-    let stop_words =
-        std::fs::read_to_string(rig::repo_path("src/model/stop_words.txt")).unwrap();
+    let stop_words = std::fs::read_to_string(rig::repo_path("src/model/stop_words.txt")).unwrap();
     let is_stop_word = |word: &str| {
         stop_words.split_whitespace().any(|stop_word| word.eq_ignore_ascii_case(stop_word))
     };

@@ -18,9 +18,11 @@ const CREDENTIAL_FILES: [&str; 5] =
 pub fn measure(peer_dir: &Path) -> Vec<Target> {
     let world = lived_in_world();
     let peer = peer_dir.join("node_modules/.bin/srt");
+    // The peer leaves files in its temporary folder, whose path has to be short and plain.
+    let peer_temp_dir = tempfile::tempdir().unwrap();
     let median_ms = medians(|| {
         let mut sandboxed_by_peer = world.command(&peer);
-        sandboxed_by_peer.arg("true");
+        sandboxed_by_peer.arg("true").env("TMPDIR", peer_temp_dir.path());
         let commands = [
             world.command_line("cybo --approve all --no-session go"),
             world.command_line("cybo --approve all --no-session --no-sandbox go"),
@@ -60,8 +62,6 @@ fn lived_in_world() -> World {
         "filesystem": {"denyRead": ["~/.ssh"], "allowWrite": ["."], "denyWrite": []},
     });
     world.write("home/.srt-settings.json", peer_settings.to_string());
-    // The peer's sockets are in its temporary folder, whose path has to be short and plain.
-    world.unset_env("TMPDIR");
     world.run_ok("git init --quiet");
     world.run_ok("cybo init --name Atlas --engine claude");
     world
