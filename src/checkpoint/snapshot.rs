@@ -87,27 +87,33 @@ impl Checkpoint {
     /// Returns the files that differ in `later`, ordered by path.
     pub fn changes_to(&self, later: &Self) -> Vec<Change> {
         let mut changes = Vec::new();
-        // Both maps are in order, so walking them side by side needs no lookups.
-        let mut later_files = later.files.iter().peekable();
-        let added = |(path, after): (&FilePath, &FileState)| Change {
-            path: path.clone(),
-            kind: ChangeKind::Added,
-            is_extra: after.is_extra,
-        };
-        for (path, before) in &self.files {
-            while let Some(new_file) = later_files.next_if(|(later_path, _)| *later_path < path) {
-                changes.push(added(new_file));
-            }
-            let after = later_files.next_if(|(later_path, _)| *later_path == path);
-            let kind = match after.map(|(_, file)| file) {
-                None => ChangeKind::Deleted,
-                Some(after) if !before.is_same_as(after) => ChangeKind::Modified,
-                Some(_) => continue,
+        for (path, before, after) in self.pair_files_with(later) {
+            let (kind, file) = match (before, after) {
+                (Some(before), None) => (ChangeKind::Deleted, before),
+                (None, Some(after)) => (ChangeKind::Added, after),
+                (Some(before), Some(after)) if !before.is_same_as(after) => {
+                    (ChangeKind::Modified, before)
+                }
+                _ => continue,
             };
-            changes.push(Change { path: path.clone(), kind, is_extra: before.is_extra });
+            changes.push(Change { path: path.clone(), kind, is_extra: file.is_extra });
         }
-        changes.extend(later_files.map(added));
         changes
+    }
+
+    /// Returns each path of either checkpoint in order, with its state in this one and in `later`.
+    /// Walking the two side by side is much faster than looking each path up.
+    pub(super) fn pair_files_with<'a>(
+        &'a self,
+        later: &'a Self,
+    ) -> impl Iterator<Item = (&'a FilePath, Option<&'a FileState>, Option<&'a FileState>)> {
+        let mut sides = [&self.files, &later.files].map(|files| files.iter().peekable());
+        std::iter::from_fn(move || {
+            let path = sides.iter_mut().filter_map(|side| Some(side.peek()?.0)).min()?;
+            let [before, after] =
+                sides.each_mut().map(|side| side.next_if(|(next, _)| *next == path));
+            Some((path, before.map(|(_, file)| file), after.map(|(_, file)| file)))
+        })
     }
 
     /// Returns the changes as [`Self::changes_to`] does, but only to files of the work tree.

@@ -151,15 +151,9 @@ impl CheckpointStore {
     /// Saves `checkpoint` under `name`, in place of any earlier one of that name.
     pub fn save(&mut self, name: &str, checkpoint: &Checkpoint) -> Result<()> {
         self.pack.sync()?;
-        let start_files = &self.start().files;
-        let mut files = BTreeMap::new();
-        for (path, file) in &checkpoint.files {
-            if start_files.get(path) != Some(file) {
-                files.insert(path.clone(), Some(file.clone()));
-            }
-        }
-        let removed_paths = start_files.keys().filter(|path| !checkpoint.files.contains_key(path));
-        files.extend(removed_paths.map(|path| (path.clone(), None)));
+        let pairs = self.start().pair_files_with(checkpoint);
+        let differing = pairs.filter(|(_, at_start, now)| at_start != now);
+        let files = differing.map(|(path, _, now)| (path.clone(), now.cloned())).collect();
         write_json(&self.dir, name, &Delta { files })
     }
 
