@@ -324,6 +324,8 @@ mod tests {
         let handover = build_handover(3, events);
         let after_introduction = handover.strip_prefix(INTRODUCTION).unwrap_or_default().trim();
         insta::assert_snapshot!(after_introduction, @r#"
+        The `session_history` tool has all that is left out here.
+
         <earlier_conversation>
         The user's first request: "Fix it"
 

@@ -60,18 +60,19 @@ impl BasePolicy {
         let other_paths = temp_dirs.into_iter().chain(DEVICES.map(PathBuf::from));
         grants.extend(other_paths.map(|path| BuildCache { path, is_needed: false }));
         grants.retain(|grant| grant.is_needed || grant.path.exists());
-        // Landlock cannot hide a path in a folder in which files can be created.
-        let holds_private_path = |grant: &mut BuildCache| {
-            let real_path = fs::canonicalize_lenient(&grant.path);
-            private_paths.iter().any(|private_path| private_path.starts_with(&real_path))
-        };
-        let refused_grants = grants.extract_if(.., holds_private_path);
-        let mut read_only_dirs: Vec<_> = refused_grants.map(|grant| grant.path).collect();
-        read_only_dirs.dedup();
-
         let project_dirs = [work_tree.root.clone(), work_tree.common_git_dir.clone()];
         let mut writable_dirs = [&project_dirs[..], &agent_dirs].concat();
-        writable_dirs.extend(grants.iter().map(|grant| fs::canonicalize_lenient(&grant.path)));
+        let mut read_only_dirs = Vec::new();
+        grants.retain(|grant| {
+            let real_path = fs::canonicalize_lenient(&grant.path);
+            // Landlock cannot hide a path in a folder in which files can be created.
+            let is_private = private_paths.iter().any(|path| is_inside(path, &real_path));
+            let dirs = if is_private { &mut read_only_dirs } else { &mut writable_dirs };
+            dirs.push(real_path);
+            !is_private
+        });
+        read_only_dirs.dedup();
+
         let mut base = Self { policy, writable_dirs, read_only_dirs };
         for dir in project_dirs {
             base.policy.allow(dir, Access::Write);
@@ -155,6 +156,12 @@ impl BasePolicy {
     }
 }
 
+/// Does the same as [`Path::starts_with`] for resolved paths, without parsing those that differ.
+fn is_inside(path: &Path, dir: &Path) -> bool {
+    let [path_bytes, dir_bytes] = [path, dir].map(|path| path.as_os_str().as_encoded_bytes());
+    path_bytes.starts_with(dir_bytes) && path.starts_with(dir)
+}
+
 /// Returns Cyborgy's own folders, of both profiles.
 fn own_dirs(app: &AppContext) -> Vec<PathBuf> {
     let profiles = [Profile::Prod, Profile::Dev];
@@ -165,7 +172,7 @@ fn own_dirs(app: &AppContext) -> Vec<PathBuf> {
     }
     let mut paths: Vec<_> =
         all_dirs.into_iter().flat_map(|dirs| [dirs.home, dirs.data, dirs.cache]).collect();
-    paths.sort();
+    paths.sort_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
     paths.dedup();
     paths.iter().map(|path| fs::canonicalize_lenient(path)).collect()
 }

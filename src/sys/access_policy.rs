@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -51,8 +52,8 @@ impl AccessPolicy {
             return;
         }
         // A deeper rule that allows less was not meant to take anything away.
-        for (deeper_path, deeper_access) in &mut self.rules {
-            if *deeper_access != Access::Hidden && Path::new(deeper_path).starts_with(&path) {
+        for (_, deeper_access) in self.rules.range_mut(keys_below(&path)) {
+            if *deeper_access != Access::Hidden {
                 *deeper_access = access.max(*deeper_access);
             }
         }
@@ -136,6 +137,18 @@ impl AccessPolicy {
         }
         Some(policy)
     }
+}
+
+/// Returns the range of the paths inside the folder `dir`, in the order of bytes.
+fn keys_below(dir: &Path) -> Range<OsString> {
+    let mut name = PathBuf::from_iter(dir).into_os_string();
+    if name == "/" {
+        name.clear();
+    }
+    // In ASCII, `0` comes right after `/`.
+    let [start, end] =
+        ["/", "0"].map(|suffix| [name.as_os_str(), suffix.as_ref()].join(OsStr::new("")));
+    start..end
 }
 
 #[cfg(test)]

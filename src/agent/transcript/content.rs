@@ -104,6 +104,7 @@ pub fn without_injected_text(prompt: &str) -> String {
             break;
         }
     }
+    written_parts.retain(|part| !part.is_empty());
     written_parts.join(" ")
 }
 
