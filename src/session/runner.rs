@@ -323,7 +323,8 @@ impl Runner {
             started = self.start_agent() => started?,
         };
         // Starting an agent may add our MCP server to its settings, so they are saved only now.
-        if let (Some(sandbox), Engine::Agent(agent)) = (&self.config.sandbox, self.config.engine)
+        if let Some(sandbox) = &self.config.sandbox
+            && let Engine::Agent(agent) = self.config.engine
             && self.protected_files.is_none()
         {
             self.protected_files = Some(sandbox.protect(Some(agent))?);

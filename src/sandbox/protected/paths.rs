@@ -23,7 +23,7 @@ const PIPELINE_FILE_NAMES: [&str; 2] = ["cybervisor.yaml", "cybervisor.yml"];
 /// The folders that are passed over. Tools fill them by themselves, with very many files.
 const SKIPPED_DIRS: [&str; 4] = [".git", ".system", "__pycache__", "node_modules"];
 
-/// Which of the files are protected.
+/// The set of files that is protected during a step.
 #[derive(Clone, Copy)]
 pub(in crate::sandbox) enum Scope {
     /// Only a run's records and the project's settings for agents, as the sandbox is off.
@@ -82,7 +82,9 @@ impl ProtectedPaths {
         paths.roots.sort();
         paths.roots.dedup();
         paths.add_targets_of_links();
-        if let (Scope::All { agent }, Some(_)) = (scope, &sandbox.policy) {
+        if let Scope::All { agent } = scope
+            && sandbox.policy.is_some()
+        {
             // Any change in a place that the step cannot write to is the user's own.
             let is_writable = writable_places(sandbox, agent);
             paths.roots.retain(|root| is_writable(root));

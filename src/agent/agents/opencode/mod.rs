@@ -200,11 +200,15 @@ fn config_dir(env: &Env) -> Result<PathBuf> {
     Ok(xdg_base_dir(env, "XDG_CONFIG_HOME", ".config")?.join("opencode"))
 }
 
+fn data_dir(env: &Env) -> Result<PathBuf> {
+    Ok(xdg_base_dir(env, "XDG_DATA_HOME", ".local/share")?.join("opencode"))
+}
+
 fn locate_state(env: &Env) -> Result<StatePaths> {
     let folders = ["agent", "agents", "command", "commands", "plugin", "plugins", "skills"];
     let settings = [&CONFIG_FILES[..], &folders, &["AGENTS.md", "config.json", "tool", "tools"]];
     Ok(StatePaths::new(config_dir(env)?, &settings.concat())
-        .with_dir(xdg_base_dir(env, "XDG_DATA_HOME", ".local/share")?.join("opencode"))
+        .with_dir(data_dir(env)?)
         .with_dir(xdg_base_dir(env, "XDG_STATE_HOME", ".local/state")?.join("opencode"))
         .with_dir(xdg_base_dir(env, "XDG_CACHE_HOME", ".cache")?.join("opencode")))
 }

@@ -14,7 +14,6 @@ use crate::agent::transcript::{
     self, Cursor, Excerpt, TokenCounts, Transcript, TranscriptFormat, set_once,
 };
 use crate::error::{Error, Result};
-use crate::sys::dirs::xdg_base_dir;
 use crate::sys::env::Env;
 use crate::sys::fs;
 
@@ -27,7 +26,7 @@ const MAX_DEPTH: usize = 2;
 const EXCERPT_MESSAGES: usize = 200;
 
 fn list(env: &Env) -> Result<Vec<Transcript>> {
-    let data_dir = xdg_base_dir(env, "XDG_DATA_HOME", ".local/share")?.join("opencode");
+    let data_dir = super::data_dir(env)?;
     let mut transcripts = Vec::new();
     let database = data_dir.join(DATABASE_FILE);
     if database.is_file() {
