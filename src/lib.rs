@@ -21,6 +21,7 @@ mod model;
 mod openapi;
 mod ops;
 mod pipeline;
+mod project;
 mod prompt;
 mod release;
 mod sandbox;

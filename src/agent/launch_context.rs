@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{AgentArgs, DriverOptions};
 use crate::error::Result;
@@ -33,6 +33,8 @@ pub struct LaunchContext<'a> {
     pub working_dir: &'a Path,
     /// The command that starts our MCP server.
     pub mcp_server: McpServerConfig,
+    /// The third-party MCP servers that the agent does not have yet.
+    pub other_servers: &'a [McpServerConfig],
     /// The start of the system prompt, which tells the agent how to use the shared memory.
     pub memory_guide: &'a str,
     /// The pinned and newest notes, or an empty string. The notes are private, so they must stay
@@ -43,8 +45,8 @@ pub struct LaunchContext<'a> {
     /// The driver's options, if the driver will talk to the agent. This is `None` if a person
     /// will use the agent in a terminal.
     pub driver_options: Option<&'a DriverOptions>,
-    /// The role's instructions, or an empty string if there is no role.
-    pub role_instructions: String,
+    /// The team's notes, the user's instructions and those of the role, or an empty string.
+    pub standing_instructions: String,
     /// The skills to tell the agent about.
     pub skill_catalog: &'a SkillCatalog,
     /// The directory of a plugin that holds the skills that `skill_catalog` lists.
@@ -68,7 +70,7 @@ impl LaunchContext<'_> {
             &self.notes,
             &self.skill_catalog.truncation_notice(),
             &self.persona,
-            &self.role_instructions,
+            &self.standing_instructions,
         ])
     }
 
@@ -80,7 +82,20 @@ impl LaunchContext<'_> {
     /// Returns the list of skills, the persona and the role as one text, which may be empty.
     pub fn instructions(&self) -> String {
         let skill_list = self.skill_catalog.render(&self.plugin_dir.join(SKILLS_DIR));
-        brief::join_sections([skill_list.as_str(), &self.persona, &self.role_instructions])
+        brief::join_sections([skill_list.as_str(), &self.persona, &self.standing_instructions])
+    }
+
+    /// Returns the table of all MCP servers by name. `own_entry` builds our server's entry from its
+    /// command and arguments, and `other_entry` builds that of a third-party server.
+    pub fn mcp_entries(
+        &self,
+        own_entry: fn(&str, &[String]) -> Value,
+        other_entry: fn(&McpServerConfig) -> Value,
+    ) -> Map<String, Value> {
+        let own = &self.mcp_server;
+        let others =
+            self.other_servers.iter().map(|server| (server.name.clone(), other_entry(server)));
+        [(own.name.clone(), own_entry(&own.command, &own.args))].into_iter().chain(others).collect()
     }
 
     /// Returns whether `path` points into an overlay. When one launch runs inside another, it
@@ -91,17 +106,21 @@ impl LaunchContext<'_> {
     }
 }
 
-/// The settings that an agent needs to start our MCP server.
+/// The settings that an agent needs to start an MCP server. A third-party server is started through
+/// our own binary too, which fills in its variables, so that no agent's config holds their values.
 #[derive(Debug, Clone)]
 pub struct McpServerConfig {
     /// The name that the agent knows the server by.
-    pub name: &'static str,
+    pub name: String,
     /// The server's executable.
     pub command: String,
     /// The arguments for `command`.
     pub args: Vec<String>,
     /// The names of the environment variables that the agent must pass on to the server.
     pub forwarded_env_vars: Vec<String>,
+    /// The URL of a server that needs no variable. An agent that connects to it directly, and not
+    /// through `command`, can have the user sign in.
+    pub url: Option<String>,
 }
 
 impl McpServerConfig {
@@ -129,8 +148,8 @@ pub struct Invocation {
     pub warnings: Vec<String>,
     /// The value for [`DriverOptions::preface`].
     pub preface: Option<String>,
-    /// Our MCP server, if the driver has to pass it to the agent over the agent's protocol.
-    pub mcp_server: Option<McpServerConfig>,
+    /// The MCP servers that the driver has to pass to the agent over the agent's protocol.
+    pub mcp_servers: Vec<McpServerConfig>,
     /// The value for [`DriverOptions::protocol_instructions`].
     pub protocol_instructions: Option<String>,
     /// A file that the driver creates once the agent has exited. The sync of Gemini's substitute

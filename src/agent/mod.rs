@@ -10,6 +10,7 @@ mod engine;
 mod hook;
 mod launch_context;
 mod native_config;
+mod native_setup;
 mod options;
 mod probe;
 mod prober;
@@ -29,8 +30,10 @@ pub use self::launch_context::{
     Invocation, LaunchContext, McpServerConfig, PLUGIN_NAME, SKILLS_DIR,
 };
 use self::native_config::NativeConfig;
+use self::native_setup::NativeSetup;
+pub use self::native_setup::{LoadedSetup, NativeServer, SERVER_OPTION, SetupPaths, list_skills};
 pub use self::options::{DriverOptions, ThinkingLevel};
-pub use self::probe::{Framing, Probe};
+pub use self::probe::{Framing, PipeProbe, Probe};
 pub use self::prober::{MODEL_CATALOG_TTL, ModelSourceKind, Prober};
 use self::prober::{ModelSource, UsageSource};
 use self::state::AgentState;
@@ -82,6 +85,8 @@ pub struct Agent {
     pub driver: Driver,
     /// The locations and format of the agent's own configuration.
     pub native_config: NativeConfig,
+    /// The instructions, skills and slash commands that the agent loads by itself.
+    pub native_setup: NativeSetup,
     /// The files that the agent keeps, which the sandbox opens to it and hides from other agents.
     pub state: AgentState,
     /// How to read the conversations that the agent saves, if that is known.

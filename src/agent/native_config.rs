@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
+use super::McpServerConfig;
 use crate::error::Result;
 use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
@@ -37,4 +38,12 @@ pub struct NativeConfig {
 /// Returns an MCP server entry in the format that most agents accept.
 pub fn default_mcp_entry(command: &str, args: &[String]) -> Value {
     json!({"command": command, "args": args})
+}
+
+/// Returns the entry for a third-party MCP server, in the format that most agents accept.
+pub fn build_other_mcp_entry(server: &McpServerConfig) -> Value {
+    match &server.url {
+        Some(url) => json!({"type": "http", "url": url}),
+        None => default_mcp_entry(&server.command, &server.args),
+    }
 }

@@ -43,8 +43,8 @@ pub struct DriverOptions {
     /// The instructions to put before the conversation's first prompt, for an agent that has no
     /// other way to receive them.
     pub preface: Option<String>,
-    /// Our MCP server in ACP's format, for an agent that accepts it only when a session is opened.
-    pub mcp_server: Option<serde_json::Value>,
+    /// The MCP servers in ACP's format, for an agent that accepts them only when a session is opened.
+    pub mcp_servers: Vec<serde_json::Value>,
 }
 
 impl DriverOptions {

@@ -5,9 +5,12 @@ use std::path::Path;
 
 use clap::{Args, Command};
 
+use super::Exit;
 use crate::client::AppContext;
 use crate::error::Result;
+use crate::mcp::{self, third_party};
 use crate::model::limits;
+use crate::model::name::Name;
 use crate::sys::{env, fs};
 
 #[derive(Debug, Args)]
@@ -18,6 +21,9 @@ pub struct ServeArgs {
     /// Give the client this file's text as the server's instructions, unless FILE is empty
     #[arg(long, value_name = "FILE")]
     instructions_file: Option<OsString>,
+    /// Stand for this third-party server of the launch
+    #[arg(long, value_name = "NAME", hide = true)]
+    server: Option<Name>,
 }
 
 /// Builds the clap definition of the `cyborgy-mcp` command line.
@@ -27,14 +33,37 @@ pub fn command() -> Command {
 }
 
 /// Serves MCP on stdin and stdout.
-pub async fn run(args: ServeArgs, app: &AppContext) -> Result<()> {
+pub async fn run(args: ServeArgs, app: &AppContext) -> Result<Exit> {
+    if let Some(name) = &args.server {
+        return stand_for(name, app)
+            .await
+            .map_err(|error| error.with_context(format!("MCP server `{name}`")));
+    }
     let instructions = match find_instructions_file(&args, app) {
         Some(path) => Some(fs::read_text(path, limits::CONFIG_FILE_BYTES)?),
         None => None,
     };
     let mut app = app.through_runner();
     app.agent_name = args.agent;
-    crate::mcp::serve(app, instructions).await
+    mcp::serve(app, instructions).await?;
+    Ok(Exit::SUCCESS)
+}
+
+/// Acts as the third-party server `name`.
+async fn stand_for(name: &Name, app: &AppContext) -> Result<Exit> {
+    let Some(server) = third_party::find(&app.env, name)? else {
+        // An entry in an agent's own config is also started by launches that do not have the server.
+        let mut app = app.clone();
+        app.env.set(env::NO_TOOLS, "1");
+        app.env.unset(env::STALE_CACHE);
+        mcp::serve(app, None).await?;
+        return Ok(Exit::SUCCESS);
+    };
+    if let Some(command) = third_party::command(&app.env, &server)? {
+        return Ok(Exit::Exec(Box::new(command)));
+    }
+    third_party::relay(&app.env, &server).await?;
+    Ok(Exit::SUCCESS)
 }
 
 /// Returns the file that holds the server's instructions: the one from `--instructions-file`, or

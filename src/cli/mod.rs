@@ -150,7 +150,7 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
             Program::Cyborgy => cyborgy::run(&matches, agent_args, &app, ui).await,
             Program::Cybo => cybo::run(parse_matches(&matches)?, &app, ui).await,
             Program::Cybervisor => cybervisor::run(parse_matches(&matches)?, &app, ui).await,
-            Program::Mcp => mcp::run(parse_matches(&matches)?, &app).await.map(|()| Exit::SUCCESS),
+            Program::Mcp => mcp::run(parse_matches(&matches)?, &app).await,
         };
         // Closing the backend is only cleanup. Without a timeout, it would wait for any write that
         // another process is blocking.

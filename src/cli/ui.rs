@@ -158,6 +158,21 @@ impl Ui {
         build_table(header, rows).trim_fmt()
     }
 
+    /// Returns whether someone can answer [`Self::confirm`].
+    pub fn can_ask(&self) -> bool {
+        io::stdin().is_terminal()
+    }
+
+    /// Asks a question, and returns whether the answer is yes. Without a terminal, it is no.
+    pub fn confirm(&self, question: &str) -> bool {
+        if !self.can_ask() {
+            return false;
+        }
+        self.write_stderr(&format!("{question} [y/N] "));
+        let line = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
+        ["y", "yes"].iter().any(|answer| line.trim().eq_ignore_ascii_case(answer))
+    }
+
     /// Prints a status message on stderr.
     pub fn status(&self, text: impl Display) {
         let text = self.rewrite_commands(&text.to_string());

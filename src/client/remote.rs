@@ -274,8 +274,8 @@ impl RemoteBackend {
     fn cache_key<O: Op>(&self, caller: &Caller, op: &O) -> Result<String> {
         let token = self.credential.token(&self.address)?;
         let role = caller.role.as_ref().map_or("", Name::as_str);
-        let op_json = serde_json::to_string(op)?;
-        Ok(text::short_digest([token.as_str(), &caller.workspace.id, role, O::NAME, &op_json]))
+        let parameters = op.cache_key()?;
+        Ok(text::short_digest([token.as_str(), &caller.workspace.id, role, O::NAME, &parameters]))
     }
 
     /// Returns a cached response, or `None` if it is missing or cannot be read or parsed.

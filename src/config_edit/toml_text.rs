@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use toml_edit::{Document, Item, Key, TableLike};
 
@@ -15,11 +16,23 @@ use crate::error::{Error, Result};
 ///
 /// An error gives the line number but does not quote the line, which may contain an API key.
 pub fn parse_document(text: &str) -> Result<Document<String>> {
-    Document::parse(text.to_owned()).map_err(|error| {
-        let before_error = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        let line_number = before_error.matches('\n').count() + 1;
-        Error::invalid(error.message()).with_context(format!("line {line_number}"))
-    })
+    Document::parse(text.to_owned()).map_err(|error| error_at(text, error.span(), error.message()))
+}
+
+/// Parses TOML into a `T`. An error gives the line number, and keeps the hints of `T`'s own checks.
+pub fn deserialize<T: DeserializeOwned>(text: &str) -> Result<T> {
+    let document = parse_document(text)?;
+    toml_edit::de::from_document(document)
+        .map_err(|error| error_at(text, error.span(), error.message()))
+}
+
+fn error_at(text: &str, span: Option<Range<usize>>, message: &str) -> Error {
+    let before_error = span.and_then(|span| text.get(..span.start)).unwrap_or_default();
+    let line_number = before_error.matches('\n').count() + 1;
+    // An error from a check reaches the parser as the text that it displays.
+    let mut parts = message.split("\nhint: ");
+    let error = Error::invalid(parts.next().unwrap_or_default());
+    parts.fold(error, Error::hint).with_context(format!("line {line_number}"))
 }
 
 /// Parses TOML into a JSON value.

@@ -131,8 +131,9 @@ impl History {
         Ok(Self { db, env: app.env.clone(), dirs: app.dirs.clone(), settings })
     }
 
-    pub fn is_enabled(&self) -> bool {
-        self.settings.is_enabled
+    /// Returns whether the settings allow an index. This opens none.
+    pub fn is_turned_on(app: &AppContext) -> Result<bool> {
+        Ok(Settings::read(app)?.is_enabled)
     }
 }
 
@@ -142,10 +143,7 @@ impl Settings {
         let HistorySection { enabled, exclude, prices } = config.history()?;
         let mut excluded_folders = Vec::new();
         for folder in exclude {
-            let path = match Path::new(&folder).strip_prefix("~") {
-                Ok(path_in_home) => app.env.user_home()?.join(path_in_home),
-                Err(_) => PathBuf::from(&folder),
-            };
+            let path = app.env.expand_home(&folder)?;
             // Taken literally, such a path would leave the folders that the user means in the index.
             if !path.is_absolute() || folder.contains(['*', '$']) {
                 let message = format!("`{folder}` under `exclude` is not the path of a folder");

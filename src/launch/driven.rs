@@ -16,7 +16,7 @@ use crate::sys::{self, env, fs, guard};
 pub struct DrivenCommand {
     agent: &'static Agent,
     command: Command,
-    /// The caller's options, plus the instructions and the MCP server that the driver has to send
+    /// The caller's options, plus the instructions and the MCP servers that the driver has to send
     /// through the agent's protocol.
     options: DriverOptions,
     /// A file that the driver creates once the agent has exited. Later launches read it to learn
@@ -48,11 +48,11 @@ pub fn prepare_driven_agent(
     let driver_args = (agent.driver.build_args)(options)?;
     let args = AgentArgs(driver_args.into_iter().map(Into::into).collect());
     let mut invocation = build_invocation(&app, agent, args, inputs, persona, Some(options))?;
-    register_if_needed(&app, agent)?;
+    register_if_needed(&app, agent, None)?;
 
     let warnings = std::mem::take(&mut invocation.warnings);
     let exit_marker = invocation.exit_marker.take();
-    let mcp_server = invocation.mcp_server.take();
+    let mcp_servers = std::mem::take(&mut invocation.mcp_servers);
     let mut options = DriverOptions {
         protocol_instructions: invocation.protocol_instructions.take(),
         preface: invocation.preface.take(),
@@ -73,7 +73,7 @@ pub fn prepare_driven_agent(
             command.env_remove(name);
         }
     }
-    options.mcp_server = mcp_server.map(|server| server.to_acp_json(&command));
+    options.mcp_servers = mcp_servers.iter().map(|server| server.to_acp_json(&command)).collect();
     Ok(DrivenCommand { agent, command, options, exit_marker, warnings })
 }
 

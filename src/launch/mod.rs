@@ -5,26 +5,31 @@
 
 mod driven;
 mod inputs;
+mod instructions;
 mod overlay;
 mod ownership_marker;
 mod plugin;
 mod project;
 mod registration;
+mod servers;
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 pub use self::driven::prepare_driven_agent;
-pub use self::inputs::{LaunchInputs, LaunchMode};
+pub use self::inputs::{LaunchInputs, LaunchMode, refresh_cache};
+pub use self::instructions::read_instructions;
 use self::overlay::OverlayStore;
-pub use self::plugin::{materialize_skill, sync_skills};
+pub use self::plugin::materialize_skill;
 pub use self::project::{FileChange, FileChangeKind, ProjectInstaller};
 pub use self::registration::McpRegistration;
-use crate::agent::{Agent, AgentArgs, DriverOptions, Invocation, LaunchContext, McpServerConfig};
+pub use self::servers::{definition_file_name, definition_files};
+use crate::agent::{Agent, AgentArgs, DriverOptions, Invocation, LaunchContext};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
-use crate::prompt::brief;
+use crate::model::name::Name;
+use crate::prompt::brief::{self, SkillCatalog};
 use crate::sys::env::{self, Env};
 use crate::sys::{fs, git, stable_path};
 
@@ -47,9 +52,20 @@ pub async fn prepare_wrapper(
     handover: String,
 ) -> Result<Invocation> {
     let working_dir = agent.working_dir(&args, &app.env)?;
-    let inputs = LaunchInputs { handover, ..LaunchInputs::for_wrapper(app, &working_dir).await? };
+    let inputs =
+        LaunchInputs::for_wrapper(app, agent, &working_dir, LaunchMode::Interactive).await?;
+    let inputs = LaunchInputs { handover, ..inputs };
     let driver_options = None;
     build_invocation(app, agent, args, &inputs, persona, driver_options)
+}
+
+/// Builds the plugin that `agent` would get in the current folder, which is the expensive part of a
+/// launch. Returns the plugin's folder and the catalog.
+pub async fn sync_skills(app: &AppContext, agent: &Agent) -> Result<(PathBuf, SkillCatalog)> {
+    let mode = LaunchMode::Unattended { server_timeout: Duration::ZERO };
+    let inputs = LaunchInputs::for_wrapper(app, agent, app.env.cwd()?, mode).await?;
+    inputs.overlays.collect_garbage();
+    Ok((inputs.plugin_dir, inputs.briefing.catalog))
 }
 
 /// Turns `inputs` into the arguments and environment variables that this agent needs. Also removes
@@ -68,27 +84,34 @@ fn build_invocation(
         caller,
         overlays,
         briefing,
+        team_notes,
+        instructions,
         plugin_dir,
         handover,
         outage,
+        warnings,
     } = inputs;
     let mut notes = brief::render_notes(&briefing.notes);
     if !handover.is_empty() {
         // A conversation is as private as the notes, so it takes their way to the agent.
         notes = brief::join_sections([handover.as_str(), &notes]);
     }
+    let other_servers =
+        briefing.mcp_servers.iter().map(|server| servers::other_server_config(app, agent, server));
+    let other_servers = other_servers.collect::<Result<Vec<_>>>()?;
     let launch = LaunchContext {
         env: &app.env,
         dirs: &app.dirs,
         working_dir,
-        mcp_server: mcp_server_config(app, agent)?,
+        mcp_server: servers::own_server_config(app, agent)?,
+        other_servers: &other_servers,
         memory_guide: if *mode == LaunchMode::Bare {
             brief::NO_MEMORY
         } else {
             brief::MEMORY_GUIDE
         },
         notes,
-        role_instructions: briefing.role.as_ref().map(brief::render_role).unwrap_or_default(),
+        standing_instructions: brief::join_sections([team_notes.as_str(), instructions]),
         persona,
         driver_options,
         plugin_dir: plugin_dir.clone(),
@@ -101,6 +124,23 @@ fn build_invocation(
     let mut invocation = (agent.build_invocation)(&launch, args)?;
 
     invocation.env_vars.push((env::AGENT, agent.name.into()));
+    invocation
+        .warnings
+        .extend(warnings.iter().map(|warning| app.profile.rewrite_commands(warning)));
+    if !briefing.mcp_servers.is_empty() {
+        let dir = overlays.publish(&definition_files(&briefing.mcp_servers)?, None)?;
+        invocation.env_vars.push((env::MCP_SERVERS_DIR, dir.into()));
+    }
+    for server in briefing.mcp_servers.iter().filter(|_| agent.native_config.needs_registration) {
+        match register_if_needed(app, agent, Some(&server.name)) {
+            Ok(None) => {}
+            Ok(Some(path)) => invocation.warnings.push(format!(
+                "{} takes MCP servers only from {}, so that now has an entry for {}, which does nothing in other launches",
+                agent.display_name, path.display(), server.name
+            )),
+            Err(error) => invocation.warnings.push(format!("the MCP server {} is left out: {}", server.name, error.message)),
+        }
+    }
     if caller.workspace.id_changed_recently {
         for workspace in &briefing.unmerged_workspaces {
             invocation.warnings.push(app.profile.rewrite_commands(&workspace.merge_notice()));
@@ -137,13 +177,17 @@ pub fn discard_cached_notes(app: &AppContext) -> Result<()> {
     Ok(())
 }
 
-/// Adds Cyborgy's MCP server to the user's config, for an agent that cannot be given a server in
-/// any other way. Returns the path of the config file if it was changed.
-pub fn register_if_needed(app: &AppContext, agent: &Agent) -> Result<Option<PathBuf>> {
+/// Adds the third-party server `other`, or else Cyborgy's MCP server, to the user's config, for an
+/// agent that cannot be given a server in any other way. Returns the config's path if it was changed.
+pub fn register_if_needed(
+    app: &AppContext,
+    agent: &Agent,
+    other: Option<&Name>,
+) -> Result<Option<PathBuf>> {
     if !agent.native_config.needs_registration {
         return Ok(None);
     }
-    let registration = McpRegistration::for_user(app, agent)?;
+    let registration = McpRegistration::for_user(app, agent)?.for_other_server(other.cloned());
     let current_binary = app.env.executable()?;
     if let Some(program) = registration.registered_program()?
         && (program == current_binary || stable_path::is_stable(&app.env, &program))
@@ -172,45 +216,6 @@ fn is_mcp_registered(app: &AppContext, agent: &Agent, working_dir: &Path) -> boo
         .any(|registration| matches!(registration.registered_program(), Ok(Some(_))))
 }
 
-/// Returns the arguments that make Cyborgy's binary run as the MCP server for `agent`.
-fn mcp_server_args(app: &AppContext, agent: &Agent) -> Vec<String> {
-    vec![
-        "run-as".to_owned(),
-        app.profile.mcp_program().to_owned(),
-        format!("--agent={}", agent.name),
-    ]
-}
-
-/// Returns the description of how `agent` starts Cyborgy's MCP server.
-fn mcp_server_config(app: &AppContext, agent: &Agent) -> Result<McpServerConfig> {
-    let mut forwarded = BTreeSet::from([env::AGENT, env::ROLE]);
-    forwarded.extend(app.env.var_names().filter(|name| configures_mcp_server(name)));
-    // The server can redact a secret from a note only if it knows the secret's value.
-    forwarded.extend(app.env.secret_names().filter(|name| is_portable_var_name(name)));
-    if app.backend.remote().is_some() {
-        forwarded.insert(env::STALE_CACHE);
-    }
-
-    Ok(McpServerConfig {
-        name: app.profile.program(),
-        command: fs::path_to_str(app.env.executable()?)?.to_owned(),
-        args: mcp_server_args(app, agent),
-        forwarded_env_vars: forwarded.into_iter().map(str::to_owned).collect(),
-    })
-}
-
-/// Returns whether the environment variable of this name affects how the MCP server behaves.
-fn configures_mcp_server(var_name: &str) -> bool {
-    var_name.starts_with("CYBORGY_")
-        || var_name.starts_with("XDG_")
-        || var_name.to_uppercase().ends_with("_PROXY")
-        || ["SSL_CERT_FILE", "RUST_LOG"].contains(&var_name)
-}
-
-fn is_portable_var_name(var_name: &str) -> bool {
-    var_name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-}
-
 /// Returns the command that starts the agent's `program` as `invocation` describes.
 pub fn build_command(env: &Env, program: &Path, invocation: Invocation) -> Result<Command> {
     apply_invocation(Command::new(program), env, program, invocation)
@@ -230,8 +235,12 @@ fn apply_invocation(
         return Err(Error::failed(format!("{} keeps starting Cyborgy again", program.display()))
             .hint("put the real agent first on PATH, and use a shell alias to wrap it"));
     }
-    // An inherited instructions file belongs to an outer launch, so this agent must not get it.
-    command.env_clear().envs(env.vars()).env_remove(env::INSTRUCTIONS_FILE);
+    // Inherited instructions and servers belong to an outer launch, so this agent must not get them.
+    command
+        .env_clear()
+        .envs(env.vars())
+        .env_remove(env::INSTRUCTIONS_FILE)
+        .env_remove(env::MCP_SERVERS_DIR);
     command
         .args(invocation.args)
         .envs(invocation.env_vars)

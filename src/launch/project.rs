@@ -57,7 +57,10 @@ impl<'a> ProjectInstaller<'a> {
     pub async fn write_skill(&self, name: &Name, version: &str) -> Result<Vec<FileChange>> {
         let folder = self.skills_folder().join(name.as_str());
         fs::require_inside(&self.root, &folder)?;
-        let mut files = self.app.client()?.skill_files(name, version).await?.normalized(name)?;
+        let files = self.app.client()?.skill_files(name, version).await?;
+        let relative_folder = folder.strip_prefix(&self.root).unwrap_or(&folder);
+        let mut files =
+            files.normalized(name, relative_folder, self.agent.native_setup.skill_keys)?;
         let secret_files = files.0.extract_if(.., |path, _| may_hold_secrets(path));
         let mut changes: Vec<_> = secret_files
             .map(|(path, _)| self.file_change(&folder.join(path), FileChangeKind::LeftOut))

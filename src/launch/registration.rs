@@ -1,4 +1,5 @@
-//! Adds and removes the entry for Cyborgy's MCP server in an agent's own config file.
+//! Adds and removes the entry for Cyborgy's MCP server in an agent's own config file, and the entries
+//! through which Cyborgy starts third-party servers.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -6,10 +7,11 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::ownership_marker::OwnershipMarker;
-use crate::agent::Agent;
+use crate::agent::{Agent, SERVER_OPTION};
 use crate::client::AppContext;
 use crate::config_edit::{ConfigEntry, ConfigFormat};
 use crate::error::{Error, IoContext, Result};
+use crate::model::name::Name;
 use crate::sys::fs;
 
 // The ownership marker holds one of these four values. It records what had to be created in order
@@ -37,6 +39,8 @@ pub struct McpRegistration<'a> {
     pub config_path: PathBuf,
     /// The permissions that the config file gets if it has to be created.
     new_file_mode: u32,
+    /// The third-party server that the entry stands for, or `None` for Cyborgy's own.
+    other_server: Option<Name>,
 }
 
 impl<'a> McpRegistration<'a> {
@@ -56,6 +60,26 @@ impl<'a> McpRegistration<'a> {
         Ok(registration)
     }
 
+    /// Returns the registration of the third-party server `name`, if given, in the same file.
+    pub fn for_other_server(&self, name: Option<Name>) -> Self {
+        Self { config_path: self.config_path.clone(), other_server: name, ..*self }
+    }
+
+    /// Removes the entries for the third-party servers whose names `is_chosen` accepts.
+    pub fn uninstall_other_servers(&self, is_chosen: impl Fn(&Name) -> bool) -> Result<()> {
+        let config = fs::read_config(&self.config_path)?;
+        let servers = config.get(self.agent.native_config.mcp_table_key).and_then(Value::as_object);
+        for (name, entry) in servers.into_iter().flatten() {
+            let own_option = format!("{SERVER_OPTION}{name}");
+            let is_ours =
+                entry.as_object().is_some_and(|entry| command_line(entry).contains(&own_option));
+            if is_ours && let Some(name) = name.parse().ok().filter(&is_chosen) {
+                self.for_other_server(Some(name)).uninstall()?;
+            }
+        }
+        Ok(())
+    }
+
     /// Chooses among an agent's possible config files. It takes the one that has the entry, or else
     /// the first that exists, or else the last.
     fn from_candidates(
@@ -64,7 +88,13 @@ impl<'a> McpRegistration<'a> {
         candidates: Vec<PathBuf>,
         new_file_mode: u32,
     ) -> Self {
-        let for_path = |config_path: PathBuf| Self { app, agent, config_path, new_file_mode };
+        let for_path = |config_path: PathBuf| Self {
+            app,
+            agent,
+            config_path,
+            new_file_mode,
+            other_server: None,
+        };
         // A single candidate is chosen in any case, so there is no need to read it.
         if candidates.len() > 1 {
             for path in &candidates {
@@ -127,7 +157,8 @@ impl<'a> McpRegistration<'a> {
         if changed_fields.is_empty() {
             return Ok(false);
         }
-        if existing_entry.is_none() {
+        // If something else of ours is there already, the marker says how the file was before that.
+        if existing_entry.is_none() && !self.has_other_entry_of_ours(&config) {
             let created = match text.as_deref() {
                 None => CREATED_FILE,
                 Some("") => CREATED_CONTENT,
@@ -173,7 +204,9 @@ impl<'a> McpRegistration<'a> {
             (CREATED_CONTENT, "{}") => self.write_config("")?,
             _ => self.write_config(&edited)?,
         }
-        self.ownership_marker().remove();
+        if !self.has_other_entry_of_ours(&config) {
+            self.ownership_marker().remove();
+        }
         Ok(true)
     }
 
@@ -193,11 +226,21 @@ impl<'a> McpRegistration<'a> {
 
     /// Returns the entry, in this agent's own format, that starts the MCP server with `command`.
     fn build_entry(&self, command: &str) -> ConfigEntry {
-        let args = super::mcp_server_args(self.app, self.agent);
+        let args =
+            super::servers::mcp_server_args(self.app, self.agent, self.other_server.as_ref());
         match (self.agent.native_config.build_mcp_entry)(command, &args) {
             Value::Object(entry) => entry,
             _ => ConfigEntry::new(),
         }
+    }
+
+    fn has_other_entry_of_ours(&self, config: &ConfigEntry) -> bool {
+        let servers = config.get(self.agent.native_config.mcp_table_key).and_then(Value::as_object);
+        let others = servers.into_iter().flatten().filter(|(name, _)| *name != self.server_name());
+        let program = self.app.profile.mcp_program().to_owned();
+        others
+            .filter_map(|(_, entry)| entry.as_object())
+            .any(|entry| command_line(entry).contains(&program))
     }
 
     /// Returns the entry in `config` that has Cyborgy's server name.
@@ -268,8 +311,8 @@ impl<'a> McpRegistration<'a> {
         fs::canonicalize_lenient(&self.config_path).with_file_name("")
     }
 
-    fn server_name(&self) -> &'static str {
-        self.app.profile.program()
+    fn server_name(&self) -> &str {
+        self.other_server.as_ref().map_or(self.app.profile.program(), Name::as_str)
     }
 
     fn format(&self) -> ConfigFormat {

@@ -74,7 +74,11 @@ impl Tool for Recall {
 
     async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
         let limit = self.limit.filter(|limit| *limit > 0).unwrap_or(DEFAULT_RECALL_LIMIT);
-        let mut memories = context.client.call(ops::Recall { query: self.query, limit }).await?;
+        let request = ops::Recall { query: self.query, limit };
+        let mut memories = match context.project()? {
+            Some(project) => project.recall(&context.client, request).await?,
+            None => context.client.call(request).await?,
+        };
         // The budget is the size of the largest possible note, so the best match is never cut.
         let mut remaining_bytes = limits::NOTE_BYTES.max;
         for memory in &mut memories {

@@ -7,6 +7,7 @@ mod local_state;
 mod memory;
 mod session;
 mod skills;
+pub mod third_party;
 mod tool;
 mod tunnels;
 mod workspace;
@@ -69,7 +70,7 @@ pub async fn serve(app: AppContext, instructions: Option<String>) -> Result<()> 
         // skills are refreshed here, in the background.
         let app = app.clone();
         tokio::spawn(async move {
-            let _ = launch::sync_skills(&app).await;
+            let _ = launch::refresh_cache(&app).await;
         });
     }
 

@@ -12,6 +12,10 @@ use serde_json::{Value, json};
 use super::local_state::LocalServerState;
 use crate::client::{AppContext, BackendClient};
 use crate::error::{Error, Result};
+use crate::model::role;
+use crate::model::workspace::Workspace;
+use crate::ops::workspace::GetWorkspace;
+use crate::project::Project;
 
 /// Everything that a tool can use during a call.
 pub struct ToolContext<'a> {
@@ -19,6 +23,33 @@ pub struct ToolContext<'a> {
     /// Access to this machine. It is `None` for an agent that connects over HTTP, which must not
     /// use this machine's files or ports.
     pub local: Option<(&'a AppContext, &'a LocalServerState)>,
+}
+
+impl ToolContext<'_> {
+    /// Returns the project in which a local agent works. A project file that cannot be read counts as
+    /// missing, as it did for the launch, which has said so.
+    pub fn project(&self) -> Result<Option<Project<'_>>> {
+        let Some((app, _)) = self.local else { return Ok(None) };
+        let folder = app.env.cwd()?;
+        Ok(Some(Project::find(app, folder).unwrap_or_else(|_| Project::without_file(app, folder))))
+    }
+
+    /// Returns the agent's workspace, with what the project adds to it for a local agent.
+    pub async fn workspace(&self) -> Result<Workspace> {
+        if let Some(project) = self.project()? {
+            let (workspace, _problems) = project.workspace(&self.client).await?;
+            return Ok(workspace);
+        }
+        let mut workspace = self.client.call(GetWorkspace).await?;
+        if let (Some(name), None) = (&self.client.caller.role, &workspace.role) {
+            return Err(role::unknown_role_error(name));
+        }
+        // A skill's folder is on its user's machine, and must not be looked for on this one.
+        for skill in &mut workspace.skills {
+            skill.source = None;
+        }
+        Ok(workspace)
+    }
 }
 
 /// An MCP tool. The implementing type holds the tool's arguments, and the doc comments on its

@@ -8,7 +8,6 @@ use super::tool::{Tool, ToolContext, ToolEffect};
 use crate::error::Result;
 use crate::model::tool_names;
 use crate::ops::apis::{ApiPermission, ListApis};
-use crate::ops::workspace as ops;
 use crate::prompt::brief::SkillCatalog;
 
 #[derive(Deserialize, JsonSchema)]
@@ -21,7 +20,7 @@ impl Tool for GetWorkspace {
     const EFFECT: ToolEffect = ToolEffect::ReadOnly;
 
     async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
-        let workspace = context.client.call(ops::GetWorkspace).await?;
+        let workspace = context.workspace().await?;
         let catalog = SkillCatalog::within_budget(&workspace.skills);
         let skills: Vec<_> = catalog
             .model_invocable()

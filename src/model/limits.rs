@@ -86,6 +86,18 @@ pub const ADOPTED_EVENTS: Limit =
     Limit::count("an adopted conversation", 5000, "events", "send only the latest");
 /// The maximum length of a folder's path.
 pub const PATH_BYTES: Limit = Limit::bytes("a folder's path", 4 * KIB, "check the path");
+/// The maximum size of one MCP server's definition.
+pub const MCP_SERVER_BYTES: Limit =
+    Limit::bytes("an MCP server's definition", 16 * KIB, "move the detail into a script");
+/// The maximum number of MCP servers of one workspace, role or user.
+pub const MCP_SERVERS_PER_SCOPE: Limit =
+    Limit::count("a workspace, a role or a user", 100, "MCP servers", "remove one first");
+/// The maximum size of all of a user's standing instructions. Some agents take them as an argument.
+pub const INSTRUCTIONS_BYTES: Limit =
+    Limit::bytes("your standing instructions", 96 * KIB, "move the detail into a skill");
+/// The maximum size of all the files of team notes in one project.
+pub const TEAM_NOTES_BYTES: Limit =
+    Limit::bytes("the team's notes", 2 * MIB, "keep the rest with `cyborgy memory import`");
 /// The maximum size of a config file.
 pub const CONFIG_FILE_BYTES: Limit =
     Limit::bytes("a config file", 4 * MIB, "check that it is the right file");

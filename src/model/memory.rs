@@ -37,6 +37,9 @@ pub struct Memory {
     /// The id of the note that replaced this one, if there is one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replaced_by: Option<NoteId>,
+    /// The name of the Markdown file that the note is from, if it is from one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 // Whether a note belongs to one workspace or to a user. This is not a doc comment, because clap and

@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod address;
+pub mod bm25;
 pub mod budget;
 pub mod chunks;
 pub mod cybo;
@@ -10,11 +11,14 @@ pub mod event;
 #[cfg(test)]
 pub mod fuzz;
 pub mod ids;
+pub mod instructions;
 pub mod limits;
 pub mod mask;
+pub mod mcp_server;
 pub mod memory;
 pub mod model_catalog;
 pub mod name;
+pub mod note_file;
 pub mod pipeline_trace;
 pub mod profile;
 pub mod quota;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::name::Name;
 use super::text;
+use crate::error::Error;
 
 /// A named set of instructions, skills and APIs that an agent can be launched with.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,4 +28,10 @@ impl Role {
         let skills_and_apis = format!("{:?} {:?}", self.skills, self.apis);
         text::short_digest([&skills_and_apis, &self.instructions])
     }
+}
+
+/// Returns the error for a role that does not exist.
+pub fn unknown_role_error(name: &Name) -> Error {
+    Error::not_found(format!("no role is named `{name}`"))
+        .hint("run `cyborgy roles list` to see yours")
 }

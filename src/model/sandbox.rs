@@ -74,6 +74,6 @@ pub fn parse_path(path: &str) -> Result<String> {
 }
 
 /// Returns whether `path` starts with the `~` that stands for the user's home.
-pub fn is_in_home(path: &str) -> bool {
+fn is_in_home(path: &str) -> bool {
     path == "~" || path.starts_with("~/")
 }

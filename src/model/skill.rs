@@ -3,6 +3,7 @@
 //! `serde(rename)` keeps the JSON keys that are used in stored data and JSON output.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,10 @@ use crate::error::{Error, Result};
 
 /// The name of the file that holds a skill's description and instructions.
 pub const SKILL_MD: &str = "SKILL.md";
+/// The variable by which a skill in a Claude Code plugin refers to the plugin's folder.
+pub const PLUGIN_ROOT_VARIABLE: &str = "CLAUDE_PLUGIN_ROOT";
+/// The folder inside a skill that holds the files of its plugin to which it refers.
+pub const PLUGIN_FILES_DIR: &str = ".plugin-root";
 
 /// The metadata of a stored skill, without its files.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,9 +49,12 @@ pub struct ActiveSkill {
     /// Whether the skill's author wants it to be used only when the user asks for it.
     #[serde(rename = "on_request")]
     pub disable_model_invocation: bool,
+    /// The local folder from which its files are read. Without one, they are read from the store.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<SkillSource>,
 }
 
-/// The level at which a skill is enabled. The most specific level sorts first.
+/// The level at which a skill or an MCP server is enabled. The most specific level sorts first.
 #[derive(
     Debug,
     Clone,
@@ -64,6 +72,8 @@ pub struct ActiveSkill {
 #[strum(serialize_all = "lowercase")]
 pub enum EnabledBy {
     Role,
+    /// The project file has it.
+    Project,
     Workspace,
     Global,
 }
@@ -95,13 +105,21 @@ impl SkillFiles {
         self
     }
 
-    /// Returns a hash of the files' paths, executable bits and contents.
+    /// Returns a short hash of the files' paths, executable bits and contents.
     pub fn version(&self) -> String {
-        let parts = self.0.iter().flat_map(|(path, file)| {
+        text::short_digest(self.hashed_parts())
+    }
+
+    /// Returns the SHA-256 digest of which [`Self::version`] is the start.
+    pub fn digest(&self) -> String {
+        text::digest(self.hashed_parts())
+    }
+
+    fn hashed_parts(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.iter().flat_map(|(path, file)| {
             let mode = if file.executable { b"x" } else { b"-" };
             [path.as_bytes(), mode, &file.content]
-        });
-        text::short_digest(parts)
+        })
     }
 
     /// Checks that the files form a skill that is safe to write to disk, and returns its parsed
@@ -118,13 +136,20 @@ impl SkillFiles {
         SkillMd::parse(&source)
     }
 
-    /// Returns the files as agents receive them, with every `SKILL.md` rewritten to follow the
-    /// specification.
+    /// Returns the files as an agent receives them in `folder`, with every `SKILL.md` rewritten to
+    /// follow the specification. `agent_keys` are the further keys that the agent understands.
     ///
     /// Some agents also load a `SKILL.md` from a subfolder, so those are rewritten too. A nested
     /// `SKILL.md` that cannot be parsed is left out.
-    pub fn normalized(mut self, name: &Name) -> Result<Self> {
-        let skill_md = self.validate()?.render(name)?;
+    pub fn normalized(mut self, name: &Name, folder: &Path, agent_keys: &[&str]) -> Result<Self> {
+        for file in self.0.values_mut() {
+            if let Ok(text) = str::from_utf8(&file.content)
+                && text.contains(PLUGIN_ROOT_VARIABLE)
+            {
+                file.content = with_plugin_root(text, folder).into();
+            }
+        }
+        let skill_md = self.validate()?.render(name, agent_keys)?;
         self.0.retain(|path, file| {
             let Some(folder) = nested_skill_folder(path) else {
                 return true;
@@ -138,6 +163,14 @@ impl SkillFiles {
         });
         Ok(self.with_file(SKILL_MD, skill_md))
     }
+}
+
+/// Replaces the variable for a plugin's folder in `text`, which is a file of the skill in `folder`.
+pub fn with_plugin_root(text: &str, folder: &Path) -> String {
+    let root = folder.join(PLUGIN_FILES_DIR);
+    let root = root.to_string_lossy();
+    text.replace(&format!("${{{PLUGIN_ROOT_VARIABLE}}}"), &root)
+        .replace(&format!("${PLUGIN_ROOT_VARIABLE}"), &root)
 }
 
 /// Returns whether `path` stays inside the skill's folder and out of any `.git` folder.
@@ -157,7 +190,8 @@ fn nested_skill_folder(path: &str) -> Option<&str> {
 
 fn normalize_skill_md(content: &[u8], name: &Name) -> Result<String> {
     let source = text::decode(content)?;
-    SkillMd::parse(&source)?.render(name)
+    let agent_keys = [];
+    SkillMd::parse(&source)?.render(name, &agent_keys)
 }
 
 #[cfg(test)]
@@ -187,7 +221,8 @@ mod tests {
             .with_file("In Ner/SKILL.md", nested_source)
             .with_file("empty/SKILL.md", "");
 
-        let files = skill.normalized(&"outer".parse().unwrap()).unwrap().0;
+        let files =
+            skill.normalized(&"outer".parse().unwrap(), Path::new("/outer"), &[]).unwrap().0;
 
         let rewritten = String::from_utf8_lossy(&files["In Ner/SKILL.md"].content);
         assert_eq!(rewritten, "---\nname: in-ner\ndescription: \"a: b\"\n---\nSteps.\n");

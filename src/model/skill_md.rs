@@ -45,10 +45,13 @@ struct FrontMatter<'a> {
     compatibility: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     allowed_tools: Option<String>,
-    /// The only top-level key that is kept although the specification does not define it. Without
+    /// This key is kept for every agent, although the specification does not define it. Without
     /// it, a model could start a skill that its author reserved for the user.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     disable_model_invocation: bool,
+    /// The keys that the agent understands besides.
+    #[serde(flatten)]
+    agent_fields: Map<String, Value>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     metadata: BTreeMap<String, String>,
 }
@@ -83,11 +86,22 @@ impl SkillMd {
         })
     }
 
-    /// Renders the file for a skill called `name`. Keys that the specification does not define are
-    /// moved into `metadata`.
-    pub fn render(&self, name: &Name) -> Result<String> {
+    /// Returns whether the skill has hooks, which are commands that an agent runs without asking.
+    pub fn has_hooks(&self) -> bool {
+        self.other_fields.get("hooks").is_some_and(|hooks| !hooks.is_null())
+    }
+
+    /// Returns whether the skill lets an agent use tools without asking.
+    pub fn allows_tools(&self) -> bool {
+        self.other_fields.contains_key("allowed-tools")
+    }
+
+    /// Renders the file for a skill called `name`. Keys that neither the specification defines nor
+    /// `agent_keys` lists are moved into `metadata`.
+    pub fn render(&self, name: &Name, agent_keys: &[&str]) -> Result<String> {
         let mut fields = self.other_fields.clone();
         fields.retain(|_, value| !value.is_null());
+        let agent_fields = agent_keys.iter().filter_map(|key| fields.remove_entry(*key)).collect();
         let license = fields.remove("license").map(into_text);
         let compatibility = fields
             .remove("compatibility")
@@ -104,6 +118,7 @@ impl SkillMd {
             compatibility,
             allowed_tools,
             disable_model_invocation: self.disable_model_invocation,
+            agent_fields,
             metadata: fields.into_iter().map(|(key, value)| (key, into_text(value))).collect(),
         };
 
@@ -294,7 +309,7 @@ mod tests {
     /// Parses and renders `source`, and returns what a strict YAML parser finds in the rendered
     /// front matter.
     fn rendered_front_matter(source: &str) -> Result<Value> {
-        let rendered = SkillMd::parse(source)?.render(&"ship".parse()?)?;
+        let rendered = SkillMd::parse(source)?.render(&"ship".parse()?, &["hooks"])?;
         let (front_matter, _) = split_front_matter(&rendered)?;
         Ok(serde_saphyr::from_str(front_matter).unwrap())
     }
@@ -356,6 +371,14 @@ mod tests {
         let with_long_description = format!("---\ndescription: {}\n---\n", "é".repeat(2000));
         let front_matter = rendered_front_matter(&with_long_description).unwrap();
         assert_eq!(front_matter["description"].as_str().unwrap().chars().count(), 1024);
+    }
+
+    #[test]
+    fn a_key_that_the_agent_understands_keeps_its_structure() {
+        let source = "---\ndescription: d\nmodel: m\nhooks:\n  Stop:\n    - command: ./a b\n---\n";
+        let front_matter = rendered_front_matter(source).unwrap();
+        assert_eq!(front_matter["hooks"], json!({"Stop": [{"command": "./a b"}]}));
+        assert_eq!(front_matter["metadata"], json!({"model": "m"}));
     }
 
     #[test]

@@ -91,6 +91,8 @@ pub struct WorkspaceSummary {
     pub notes: usize,
     /// The number of enabled skills.
     pub skills: usize,
+    #[serde(default)]
+    pub mcp_servers: usize,
     pub role: Option<String>,
     /// Whether the user shares their notes in this workspace with the other users.
     pub is_shared: bool,
@@ -102,6 +104,9 @@ impl WorkspaceSummary {
         let mut parts = vec![text::plural(self.notes, "note")];
         if self.skills > 0 {
             parts.push(text::plural(self.skills, "skill"));
+        }
+        if self.mcp_servers > 0 {
+            parts.push(text::plural(self.mcp_servers, "MCP server"));
         }
         if let Some(role) = &self.role {
             parts.push(format!("the role {role}"));
@@ -127,7 +132,7 @@ impl WorkspaceSummary {
 pub struct Workspace {
     pub id: String,
     pub role: Option<Role>,
-    /// The enabled skills: first the role's, then the workspace's, then the user's global ones.
+    /// The enabled skills: those of the role, the project file, the workspace and the user.
     pub skills: Vec<ActiveSkill>,
 }
 

@@ -12,6 +12,8 @@ mod effective_role;
 pub mod files;
 pub mod health;
 pub mod housekeeping;
+pub mod instructions;
+pub mod mcp_servers;
 pub mod memory;
 pub mod registry;
 pub mod release;
@@ -73,6 +75,11 @@ pub trait Op: Serialize + DeserializeOwned + Send {
     /// request timeout.
     fn max_wait(&self) -> Duration {
         Duration::ZERO
+    }
+
+    /// Returns the parameters that must match for a cached response to stand in for this request's.
+    fn cache_key(&self) -> Result<String> {
+        Ok(serde_json::to_string(self)?)
     }
 
     /// Performs the operation. The free function [`run`] checks the caller's rights beforehand.

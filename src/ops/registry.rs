@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::accounts::{tokens, users};
 use super::{
-    Op, apis, cybos, dump, files, health, memory, release, roles, run, sessions, skills, tunnels,
-    workers, workspace,
+    Op, apis, cybos, dump, files, health, instructions, mcp_servers, memory, release, roles, run,
+    sessions, skills, tunnels, workers, workspace,
 };
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
@@ -56,7 +56,14 @@ pub const HANDLERS: &[OpHandler] = &[
     handler::<files::ListFiles>(),
     handler::<files::SendFile>(),
     handler::<health::CheckStore>(),
+    handler::<instructions::ListInstructions>(),
+    handler::<instructions::RemoveInstructions>(),
+    handler::<instructions::SaveInstructions>(),
+    handler::<mcp_servers::AddMcpServer>(),
+    handler::<mcp_servers::ListMcpServers>(),
+    handler::<mcp_servers::RemoveMcpServer>(),
     handler::<memory::EditMemory>(),
+    handler::<memory::ForgetRemovedNotes>(),
     handler::<memory::ForgetMemory>(),
     handler::<memory::ListMemories>(),
     handler::<memory::PurgeMemory>(),

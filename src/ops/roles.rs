@@ -9,7 +9,7 @@ use super::{Op, OpContext, apis, now_micros, skills};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::name::Name;
-use crate::model::role::Role;
+use crate::model::role::{self, Role};
 use crate::model::time::UnixMicros;
 use crate::model::{limits, text};
 use crate::store::{Db, decode_text};
@@ -163,6 +163,7 @@ impl Op for RemoveRole {
             .bind(name)
             .execute(&mut *db)
             .await?;
+        sqlx::query("DELETE FROM mcp_servers WHERE role = $1").bind(name).execute(&mut *db).await?;
         sqlx::query("DELETE FROM roles WHERE name = $1").bind(name).execute(&mut *db).await?;
         db.commit().await?;
         Ok(unassigned.rows_affected() as usize)
@@ -208,10 +209,7 @@ impl Op for AssignRole {
 
 /// Returns the role with this name, or fails if there is none.
 pub(super) async fn get(db: &mut Db, name: &Name) -> Result<Role> {
-    find(db, name).await?.ok_or_else(|| {
-        Error::not_found(format!("no role is named `{name}`"))
-            .hint("run `cyborgy roles list` to see yours")
-    })
+    find(db, name).await?.ok_or_else(|| role::unknown_role_error(name))
 }
 
 /// A row of the `roles` table, together with the role's skills and APIs.

@@ -49,6 +49,11 @@ pub(super) fn prepare(env: &mut Env, dirs: &Dirs, mut policy: AccessPolicy) -> R
     for name in [env::CYBORGY_HOME, env::CYBORGY_DATA_HOME, env::CYBORGY_CACHE_HOME] {
         env.set(name, path);
     }
+    // They may see what is trusted, but cannot add to it.
+    env.set(env::PROJECTS_DIR, &dirs.projects);
+    if let Ok(projects_dir) = dirs.projects.canonicalize() {
+        policy.allow(projects_dir, Access::Read);
+    }
     caller::copy_device_id(dirs, path)?;
     if policy.access_to(&fs::canonicalize_lenient(&env.temp_dir())) < Access::Write {
         fs::create_private_dir(&path.join("tmp"))?;

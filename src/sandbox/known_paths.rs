@@ -28,7 +28,7 @@ pub(super) const NAME_SERVICE_SOCKETS: [&str; 4] = [
 ];
 
 /// The entries of an agent's folder that hold no login, and that other agents read or link to.
-pub(super) const SHARED_AGENT_ENTRIES: [&str; 9] = [
+pub(super) const SHARED_AGENT_ENTRIES: [&str; 10] = [
     "AGENTS.md",
     "CLAUDE.md",
     "GEMINI.md",
@@ -36,6 +36,7 @@ pub(super) const SHARED_AGENT_ENTRIES: [&str; 9] = [
     "bin",
     "commands",
     "plugins",
+    "prompts",
     "rules",
     "skills",
 ];

@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use crate::error::Result;
-use crate::model::sandbox::{self, SandboxSettings};
+use crate::model::sandbox::SandboxSettings;
 use crate::sys::env::Env;
 
 /// Makes the paths that lead out of the project, such as `../lib`, absolute from `source_dir`. In a
@@ -20,11 +20,7 @@ pub fn anchor_outside_paths(settings: &mut SandboxSettings, source_dir: &Path) {
 pub(super) fn to_absolute(env: &Env, paths: &[String]) -> Result<Vec<PathBuf>> {
     let mut absolute_paths = Vec::new();
     for path in paths {
-        let absolute_path = if sandbox::is_in_home(path) {
-            env.user_home()?.join(path.trim_start_matches(['~', '/']))
-        } else {
-            env.cwd()?.join(path)
-        };
+        let absolute_path = env.cwd()?.join(env.expand_home(path)?);
         // Rebuilding the path from its components removes redundant slashes and `.` segments.
         absolute_paths.push(absolute_path.components().collect());
     }

@@ -70,7 +70,7 @@ impl RunningAgent {
         // An agent that is not installed is reported at once, without waiting for a server.
         let program = agent.find_executable(&app.env)?;
         let inputs =
-            LaunchInputs::for_driver(app, &config.options.working_dir, config.mode).await?;
+            LaunchInputs::for_driver(app, agent, &config.options.working_dir, config.mode).await?;
         let fingerprint = fingerprint(config, budget, &inputs);
         if let Some(warm_agent) = warm_agent {
             if let Some(resources) = &warm_agent.resources {
@@ -152,7 +152,7 @@ fn fingerprint(config: &AgentConfig, budget: Budget, inputs: &LaunchInputs) -> S
         config.engine.name(),
         &config.persona,
         &format!("{model:?} {approval:?} {working_dir:?} {inode:?} {:?}", budget.max_cost_usd),
-        &inputs.role_and_skills_digest(),
+        &inputs.digest(),
         &config.sandbox.as_ref().map(Sandbox::fingerprint).unwrap_or_default(),
     ])
 }

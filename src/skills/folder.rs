@@ -5,12 +5,13 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use tempfile::TempDir;
 use walkdir::{DirEntry, WalkDir};
 
+use super::command;
 use crate::error::{Error, IoContext, Result};
 use crate::model::name::Name;
-use crate::model::skill::{SKILL_MD, SkillFileData, SkillFiles};
+use crate::model::skill::{PLUGIN_FILES_DIR, SKILL_MD, SkillFileData, SkillFiles};
+use crate::model::skill_md::SkillMd;
 use crate::model::{limits, text};
 
 /// The name of the file that marks a folder as a checkout: a skill that was pulled for editing.
@@ -28,9 +29,7 @@ const OWNER_EXECUTE_BIT: u32 = 0o100;
 /// return are relative to its root.
 #[derive(Debug)]
 pub struct SkillTree {
-    root: PathBuf,
-    /// The temporary folder that holds a fetched tree. It is deleted when the tree is dropped.
-    _temp_dir: Option<TempDir>,
+    pub(super) root: PathBuf,
 }
 
 /// The result of searching a tree for skills.
@@ -50,30 +49,39 @@ pub struct LoadedSkill {
     pub files: SkillFiles,
     /// One message for each entry that was left out, which says why.
     pub skipped: Vec<String>,
+    /// The absolute paths of the files and folders that were read.
+    pub read_paths: Vec<PathBuf>,
+}
+
+/// The contents of a folder, by their absolute paths.
+#[derive(Default)]
+pub(super) struct Listing {
+    pub files: Vec<PathBuf>,
+    pub folders: Vec<PathBuf>,
+    /// One message for each entry that was left out, which says why.
+    pub skipped: Vec<String>,
 }
 
 impl SkillTree {
     /// Opens the tree at `root`, which must exist.
     pub fn open(root: &Path) -> Result<Self> {
         let root = root.canonicalize().io_context("read", root)?;
-        Ok(Self { root, _temp_dir: None })
+        Ok(Self { root })
     }
 
-    /// Takes ownership of the temporary folder that holds the tree, so that the folder is not
-    /// deleted before the tree is dropped.
-    pub(super) fn with_temp_dir(self, temp_dir: TempDir) -> Self {
-        Self { _temp_dir: Some(temp_dir), ..self }
-    }
-
-    /// Finds the skills in `folder` and all folders below it.
+    /// Finds the skills in `folder` and all folders below it. A slash command counts as a skill only
+    /// if `folder` is the command's own file.
     pub fn discover(&self, folder: &Path) -> Result<DiscoveredSkills> {
+        if self.is_command(folder) {
+            return Ok(DiscoveredSkills { skills: vec![folder.to_owned()], skipped: Vec::new() });
+        }
         let mut discovered = DiscoveredSkills::default();
         // Links are not followed. A link to a folder inside the tree leads only to skills that are
         // found anyway, and a link that leaves the tree is reported as skipped.
         let walk = WalkDir::new(self.resolve(folder)?)
             .sort_by_file_name()
             .into_iter()
-            .filter_entry(|entry| !is_ignored(entry) && !is_node_modules(entry));
+            .filter_entry(|entry| !is_ignored(entry) && !holds_dependencies(entry));
         for entry in walk {
             match entry {
                 Ok(entry) if is_skill_md(entry.file_name()) && !entry.file_type().is_dir() => {
@@ -95,32 +103,90 @@ impl SkillTree {
         Ok(discovered)
     }
 
-    /// Reads and validates the skill in `folder`.
-    pub fn read(&self, folder: &Path) -> Result<LoadedSkill> {
-        let skill_dir = self.resolve(folder)?;
-        let (paths, skipped) = self.list_files(&skill_dir)?;
-        let files = self.read_files(&skill_dir, paths)?;
+    /// Returns the folder of the skill called `name`. Fails unless `folder` holds exactly one such
+    /// skill, apart from identical copies.
+    pub fn find_by_name(&self, folder: &Path, name: &Name) -> Result<PathBuf> {
+        let mut paths = self.discover(folder)?.skills;
+        paths.retain(|path| self.read_name(path).is_ok_and(|own_name| own_name == *name));
+        let Some((first, others)) = paths.split_first() else {
+            return Err(Error::not_found(format!("it has no skill named `{name}`")));
+        };
+        let version = self.read(first)?.files.version();
+        for other in others {
+            if self.read(other)?.files.version() != version {
+                let paths = text::format_paths(&paths);
+                return Err(Error::not_found(format!(
+                    "several skills are named `{name}`: {paths}"
+                )));
+            }
+        }
+        Ok(first.clone())
+    }
+
+    /// Returns whether there is a skill, or a slash command, at `path`.
+    pub fn has_skill_at(&self, path: &Path) -> bool {
+        self.is_command(path) || self.find_skill_md(path).is_some()
+    }
+
+    /// Returns the name of the skill at `path`, and reads none of its other files.
+    pub fn read_name(&self, path: &Path) -> Result<Name> {
+        let Some(file) = self.find_skill_md(path) else { return Ok(self.read(path)?.name) };
+        let text = crate::sys::fs::read_text(&self.resolve(&file)?, limits::SKILL_BYTES)?;
+        self.name_of(path, SkillMd::parse(&text)?)
+    }
+
+    /// Reads and validates the skill in the folder `path`, or the slash command in the file `path`.
+    pub fn read(&self, path: &Path) -> Result<LoadedSkill> {
+        let real_path = self.resolve(path)?;
+        let listing = self.list_files(&real_path)?;
+        let mut files = if self.is_command(path) {
+            let text = crate::sys::fs::read_text(&real_path, limits::SKILL_BYTES)?;
+            SkillFiles::default().with_file(SKILL_MD, command::to_skill_md(&real_path, text)?)
+        } else {
+            self.read_files(&real_path, &listing.files)?
+        };
         if !files.0.contains_key(SKILL_MD) {
             // This fails with the reason: `SKILL.md` is missing, or is a link that leaves the tree.
-            self.resolve(&skill_dir.join(SKILL_MD))?;
+            self.resolve(&real_path.join(SKILL_MD))?;
         }
 
-        let name_from_folder = || Name::slugify(&skill_dir.file_name()?.to_string_lossy());
-        let Some(name) = files.validate()?.name.or_else(name_from_folder) else {
-            return Err(
-                Error::invalid("the skill has no name").hint("add `name:` to its front matter")
-            );
-        };
-        Ok(LoadedSkill { name, files, skipped })
+        let mut skipped = listing.skipped;
+        let plugin_paths = self.add_plugin_files(path, &mut files, &mut skipped)?;
+        let mut read_paths = [listing.files, listing.folders, plugin_paths].concat();
+        // If the skill is reached through a link, that link may come to lead elsewhere.
+        read_paths.extend(Some(self.root.join(path)).filter(|path| *path != real_path));
+        let name = self.name_of(path, files.validate()?)?;
+        Ok(LoadedSkill { name, files, skipped, read_paths })
+    }
+
+    /// Returns the name in a skill's front matter, or else one derived from its `path`.
+    fn name_of(&self, path: &Path, skill_md: SkillMd) -> Result<Name> {
+        let real_path = self.resolve(path)?;
+        let file_name =
+            if self.is_command(path) { real_path.file_stem() } else { real_path.file_name() };
+        let name = skill_md.name.or_else(|| Name::slugify(&file_name?.to_string_lossy()));
+        name.ok_or_else(|| {
+            Error::invalid("the skill has no name").hint("add `name:` to its front matter")
+        })
+    }
+
+    fn is_command(&self, path: &Path) -> bool {
+        command::is_command_file(path) && self.root.join(path).is_file()
+    }
+
+    fn find_skill_md(&self, folder: &Path) -> Option<PathBuf> {
+        let entries = crate::sys::fs::list_dir(&self.root.join(folder)).into_iter();
+        // Upper case sorts first, so a file with the exact name is preferred.
+        entries.filter(|entry| entry.file_name().is_some_and(is_skill_md)).min()
     }
 
     /// Reads the files at `paths`, and keys each by its path relative to `skill_dir`.
-    fn read_files(&self, skill_dir: &Path, paths: Vec<PathBuf>) -> Result<SkillFiles> {
+    pub(super) fn read_files(&self, skill_dir: &Path, paths: &[PathBuf]) -> Result<SkillFiles> {
         let mut files = SkillFiles::default();
         for path in paths {
-            let display_path = self.relative(&path);
-            let name = crate::sys::fs::path_to_str(path.strip_prefix(skill_dir).unwrap_or(&path))?;
-            let content = fs::read(&path).io_context("read", display_path)?;
+            let display_path = self.relative(path);
+            let name = crate::sys::fs::path_to_str(path.strip_prefix(skill_dir).unwrap_or(path))?;
+            let content = fs::read(path).io_context("read", display_path)?;
             let mode = path.metadata().io_context("read", display_path)?.permissions().mode();
 
             // A file such as `skill.md` counts as `SKILL.md` only if no file has the exact name.
@@ -140,11 +206,11 @@ impl SkillTree {
         Ok(files)
     }
 
-    /// Returns the paths of the files under `skill_dir`, and a message for each entry that was left
-    /// out. Enforces the limits on the number and size of files before any file is read.
-    fn list_files(&self, skill_dir: &Path) -> Result<(Vec<PathBuf>, Vec<String>)> {
-        let mut paths = Vec::new();
-        let mut skipped = Vec::new();
+    /// Lists what is at or under `skill_dir`. Enforces the limits on the number and size of files
+    /// before any file is read.
+    pub(super) fn list_files(&self, skill_dir: &Path) -> Result<Listing> {
+        let mut listing = Listing::default();
+        let Listing { files: paths, folders, skipped } = &mut listing;
         let mut total_bytes = 0_usize;
 
         // A link that leaves the tree has to be rejected in the walk's filter, before the walk
@@ -174,7 +240,7 @@ impl SkillTree {
                     limits::SKILL_FILES.check(paths.len())?;
                     limits::SKILL_BYTES.check(total_bytes)?;
                 }
-                Ok(entry) if entry.file_type().is_dir() => {}
+                Ok(entry) if entry.file_type().is_dir() => folders.push(entry.into_path()),
                 Ok(entry) => {
                     let display_path = self.relative(entry.path());
                     skipped.push(format!("{} is not a regular file", display_path.display()));
@@ -191,12 +257,12 @@ impl SkillTree {
             }
         }
         skipped.extend(rejected_links);
-        Ok((paths, skipped))
+        Ok(listing)
     }
 
     /// Returns the absolute form of `path` with all links resolved. Fails if the resolved path is
     /// outside the tree. A `.git` folder counts as outside, because it can hold credentials.
-    fn resolve(&self, path: &Path) -> Result<PathBuf> {
+    pub(super) fn resolve(&self, path: &Path) -> Result<PathBuf> {
         let display_path = self.relative(path);
         let real_path = self.root.join(path).canonicalize().io_context("read", display_path)?;
         if let Ok(path_in_tree) = real_path.strip_prefix(&self.root)
@@ -223,7 +289,8 @@ fn is_ignored(entry: &DirEntry) -> bool {
     entry.depth() > 0 && IGNORED_NAMES.iter().any(|name| entry.file_name() == *name)
 }
 
-/// Returns whether `entry` is named `node_modules` and is not where the walk started.
-fn is_node_modules(entry: &DirEntry) -> bool {
-    entry.depth() > 0 && entry.file_name() == "node_modules"
+/// Returns whether `entry` holds what other code depends on, and is not where the walk started.
+fn holds_dependencies(entry: &DirEntry) -> bool {
+    entry.depth() > 0
+        && ["node_modules", PLUGIN_FILES_DIR].iter().any(|name| entry.file_name() == *name)
 }

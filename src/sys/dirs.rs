@@ -16,6 +16,8 @@ pub struct Dirs {
     pub data: PathBuf,
     /// The folder for files that can be recreated.
     pub cache: PathBuf,
+    /// The folder for what the user has trusted, and for the skills that project files pin.
+    pub projects: PathBuf,
 }
 
 impl Dirs {
@@ -28,9 +30,11 @@ impl Dirs {
             };
             Ok(root.join(profile.name()))
         };
+        let data = profile_dir(env::CYBORGY_DATA_HOME, "XDG_DATA_HOME", ".local/share")?;
         Ok(Self {
+            projects: env.var_path(env::PROJECTS_DIR).unwrap_or_else(|| data.join("projects")),
             home: env.var_dir_or_home(env::CYBORGY_HOME, &format!(".{}", profile.program()))?,
-            data: profile_dir(env::CYBORGY_DATA_HOME, "XDG_DATA_HOME", ".local/share")?,
+            data,
             cache: profile_dir(env::CYBORGY_CACHE_HOME, "XDG_CACHE_HOME", ".cache")?,
         })
     }

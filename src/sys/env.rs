@@ -53,6 +53,12 @@ pub const STALE_CACHE: &str = "CYBORGY_STALE";
 /// The file that holds the MCP server's instructions, for an agent that cannot be given a prompt in
 /// any other way.
 pub const INSTRUCTIONS_FILE: &str = "CYBORGY_INSTRUCTIONS_FILE";
+/// The folder that holds the definitions of a launch's third-party MCP servers.
+pub const MCP_SERVERS_DIR: &str = "CYBORGY_MCP_SERVERS";
+/// The flag that stands for `cyborgy trust` where nobody can be asked, as in CI.
+pub const TRUST: &str = "CYBORGY_TRUST";
+/// The folder that says what is trusted, and holds the pinned skills. The sandbox sets it.
+pub const PROJECTS_DIR: &str = "CYBORGY_PROJECTS_DIR";
 /// The SHA-256 digest that this binary must have in order to run.
 pub const PIN_SHA256: &str = "CYBORGY_PIN_SHA256";
 /// The API key of cybervisor's verifier. It is not passed to a pipeline's agents or scripts.
@@ -214,6 +220,23 @@ impl Env {
             format!("set HOME, or {CYBORGY_HOME}, {CYBORGY_DATA_HOME} and {CYBORGY_CACHE_HOME}")
         };
         Err(Error::not_found("this user has no home folder").hint(hint))
+    }
+
+    /// Returns `path` with a leading `~` replaced by the user's home folder.
+    pub fn expand_home(&self, path: &str) -> Result<PathBuf> {
+        match Path::new(path).strip_prefix("~") {
+            Ok(path_in_home) => Ok(self.user_home()?.join(path_in_home)),
+            Err(_) => Ok(path.into()),
+        }
+    }
+
+    /// Returns a path that has no links as text, with `~` in place of the user's home folder.
+    pub fn abbreviate_home(&self, path: &Path) -> String {
+        let home = self.user_home.as_ref().and_then(|home| home.canonicalize().ok());
+        match home.and_then(|home| path.strip_prefix(home).ok()) {
+            Some(path_in_home) => format!("~/{}", path_in_home.display()),
+            None => path.display().to_string(),
+        }
     }
 
     /// Returns the path of this binary, with links resolved.

@@ -13,6 +13,7 @@ use crate::model::limits::Limit;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
+const STREAM_READ_TIMEOUT: Duration = Duration::from_hours(24);
 /// The time for which an idle connection is kept for reuse. It is well under a server's own idle
 /// timeout, so that no request is written to a connection that the server is closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
@@ -20,6 +21,12 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 /// Builds a client for requests to any host.
 pub fn client(redirect_policy: Policy) -> Result<Client> {
     with_root_certs(base_builder()).redirect(redirect_policy).build().map_err(request_error)
+}
+
+/// Builds a client for responses that may stay silent for long. It follows no redirects.
+pub fn streaming_client() -> Result<Client> {
+    let builder = with_root_certs(base_builder()).read_timeout(STREAM_READ_TIMEOUT);
+    builder.redirect(Policy::none()).build().map_err(request_error)
 }
 
 /// Builds a client for the server at `address` only. It follows no redirects, and bypasses any

@@ -13,6 +13,7 @@ pub mod git;
 pub mod guard;
 pub mod http;
 pub mod init;
+pub mod markdown_imports;
 pub mod pinned_file;
 pub mod process;
 pub mod shell;

@@ -7,7 +7,7 @@ use rig::repo_path;
 
 /// The top-level modules, with one row per layer and the highest layer first. A module may import
 /// only from the rows below its own.
-const LAYERS: [&[&str]; 15] = [
+const LAYERS: [&[&str]; 16] = [
     &["main", "lib"],
     &["cli"],
     &["server"],
@@ -16,6 +16,7 @@ const LAYERS: [&[&str]; 15] = [
     &["session"],
     &["sandbox", "history"],
     &["launch", "cybo", "release", "checkpoint"],
+    &["project"],
     &["client", "agent", "skills"],
     &["ops", "error_log"],
     &["store"],
@@ -35,7 +36,10 @@ const RESTRICTED_TEXTS: [(&str, &[&str], &str); 10] = [
     ),
     (
         "crate::ops",
-        &["cli", "server", "mcp", "worker", "session", "launch", "cybo", "client", "ops"],
+        &[
+            "cli", "server", "mcp", "worker", "session", "launch", "cybo", "project", "client",
+            "ops",
+        ],
         "agents run without a database",
     ),
     ("sqlx", &["ops", "store"], "SQL lives in ops"),
@@ -57,6 +61,7 @@ const RESTRICTED_TEXTS: [(&str, &[&str], &str); 10] = [
             "launch",
             "cybo",
             "release",
+            "project",
             "skills",
             "agent",
             "store",

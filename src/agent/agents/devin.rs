@@ -13,6 +13,7 @@ use serde_json::{Map, Value};
 
 use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::{NativeConfig, default_mcp_entry};
+use crate::agent::native_setup::{NativeSetup, SetupPaths};
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, shows_prompt};
 use crate::agent::protocol::Acp;
@@ -73,6 +74,12 @@ pub static AGENT: Agent = Agent {
         build_mcp_entry: default_mcp_entry,
         needs_registration: true,
         sync_home: None,
+    },
+    native_setup: NativeSetup {
+        user_paths: |env| Ok(SetupPaths::new(&config_dir(env)?, &["AGENTS.md"], &["skills"], &[])),
+        project_paths: |_, dir| SetupPaths::new(dir, &["AGENTS.md"], &[".devin/skills"], &[]),
+        follows_imports: false,
+        skill_keys: &[],
     },
     state: AgentState {
         locate: |env| {

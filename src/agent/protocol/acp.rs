@@ -122,7 +122,7 @@ impl Acp {
 
         let mut params = json!({
             "cwd": self.options.working_dir.to_string_lossy(),
-            "mcpServers": self.options.mcp_server.as_slice(),
+            "mcpServers": self.options.mcp_servers,
             "_meta": (self.dialect.session_meta)(&self.options),
         });
         let Some(resume_id) = &self.options.resume_id else {

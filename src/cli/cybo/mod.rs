@@ -121,6 +121,15 @@ fn mark_literal_args(args: &mut [OsString]) {
 /// Runs the chosen subcommand, or chats with the cybo if there is none.
 pub async fn run(mut args: CyboArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let slug_in_prompt = args.chat.take_slug()?;
+    if let Some(name) = &args.agent
+        && name.as_str().parse::<Engine>().is_ok()
+        && CyboRegistry::resolve(&app.env, Some(name)).is_err()
+    {
+        return Err(Error::not_found(format!(
+            "`--agent` chooses a cybo, and none is named `{name}`"
+        ))
+        .hint(format!("to run the cybo on that agent, use `--engine {name}`")));
+    }
     let slug = args.agent.or(slug_in_prompt);
     let selection = CyboSelection { app, slug, engine: args.engine };
     if args.command.is_some() && args.chat != chat::ChatArgs::default() {

@@ -1,13 +1,14 @@
-//! Implements `cyborgy doctor`, which checks the agents, the store, the sandbox and the MCP server.
+//! Implements `cyborgy doctor`, which checks the agents, the store, the sandbox, the project file and
+//! the MCP servers.
 
 use std::io::Write;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::Args;
 use serde_json::json;
 
-use super::ProbeTimeoutArgs;
 use super::config::check_all_tables;
+use super::{ProbeTimeoutArgs, mcp, setup};
 use crate::agent::{self, Agent, Framing, Probe, Prober};
 use crate::cli::checks::{self, Check, CheckStatus};
 use crate::cli::ui::{OutputFormat, Ui};
@@ -18,6 +19,7 @@ use crate::model::{text, tool_names};
 use crate::ops::accounts::tokens::WhoAmI;
 use crate::ops::dump::FindDamagedRows;
 use crate::ops::health::CheckStore;
+use crate::project::{FILE_NAME, Project};
 use crate::sandbox::{self, Enforcement};
 use crate::sys::config::Config;
 use crate::sys::fs;
@@ -63,6 +65,18 @@ pub async fn run(args: DoctorArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         test_mcp_server(app, Instant::now() + prober.timeout),
         "fix the other failures first; `RUST_LOG=debug cyborgy mcp serve` shows more",
     ));
+
+    if is_backend_usable {
+        let project_checks = check_project(app, prober.timeout).await;
+        checks.extend(
+            project_checks
+                .unwrap_or_else(|error| vec![Check::new("workspace", Err(error), "correct that")]),
+        );
+    }
+    if setup::is_worth_suggesting(app) {
+        let detail = "your agents have skills, instructions or servers of their own; `cyborgy setup` shares them";
+        checks.push(Check::absent("setup", &ui.rewrite_commands(detail)));
+    }
 
     checks::report(&checks, args.format, ui)
 }
@@ -174,14 +188,7 @@ fn test_mcp_server(app: &AppContext, deadline: Instant) -> Result<String> {
     };
     let mut server = probe.spawn_piped(&["run-as", app.profile.mcp_program()], Framing::Lines)?;
 
-    let initialize_params = json!({
-        "protocolVersion": "2025-11-25",
-        "capabilities": {},
-        "clientInfo": {"name": "cyborgy-doctor", "version": env!("CARGO_PKG_VERSION")},
-    });
-    server.request("initialize", initialize_params)?;
-    server.send(&json!({"jsonrpc": "2.0", "method": "notifications/initialized"}));
-
+    mcp::initialize(&mut server)?;
     let tool_list = server.request("tools/list", json!({}))?;
     let tool_count = tool_list["tools"].as_array().map_or(0, Vec::len);
 
@@ -193,4 +200,23 @@ fn test_mcp_server(app: &AppContext, deadline: Instant) -> Result<String> {
         ));
     };
     Ok(format!("{}, in workspace {workspace_id}", text::plural(tool_count, "tool")))
+}
+
+/// Checks the project file and the third-party MCP servers.
+async fn check_project(app: &AppContext, timeout: Duration) -> Result<Vec<Check>> {
+    let folder = app.env.cwd()?;
+    let mut checks = Vec::new();
+    let project = Project::find(app, folder).unwrap_or_else(|error| {
+        checks.push(Check::new(FILE_NAME, Err(error), "correct the file"));
+        Project::without_file(app, folder)
+    });
+    if project.has_file {
+        let (_, mut problems) = project.workspace(&app.client()?).await?;
+        let result =
+            project.note_files().and(problems.take_errors().into_iter().next().map_or(Ok(()), Err));
+        let detail = result.map(|()| project.dir.join(FILE_NAME).display().to_string());
+        checks.push(Check::new(FILE_NAME, detail, "correct the file"));
+    }
+    checks.extend(mcp::check_servers(&project, app, timeout).await?);
+    Ok(checks)
 }

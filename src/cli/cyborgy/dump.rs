@@ -21,7 +21,7 @@ use crate::ops::skills::read_files;
 use crate::sys::fs;
 
 /// The version of the dump format that is written. It is also the newest that can be read.
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 
 /// The approximate amount of a dump that one transaction imports. It is small so that other writers
 /// do not have to wait for long.

@@ -1,7 +1,5 @@
 //! Implements `cyborgy login`, `cyborgy logout` and `cyborgy whoami`.
 
-use std::io::{self, IsTerminal};
-
 use clap::Args;
 use serde_json::json;
 
@@ -172,21 +170,13 @@ async fn offer_to_copy_embedded_store(
         "The embedded store, which is not used while you are logged in, holds {}.",
         dump::format_counts(&record_counts)
     ));
-    if is_confirmed || (io::stdin().is_terminal() && ask_whether_to_copy(ui)) {
+    let question = "Copy that to the server? Notes stay private to you; skills, roles and cybos become \
+                    the team's.";
+    if is_confirmed || ui.confirm(question) {
         return dump::copy_personal_data(&embedded, server, ui).await;
     }
     ui.status("To copy it later, run `cyborgy export --direct | cyborgy import -`.");
     Ok(())
-}
-
-fn ask_whether_to_copy(ui: &Ui) -> bool {
-    ui.write_stderr(
-        "Copy that to the server? Notes stay private to you; skills, roles and cybos become \
-         the team's. [y/N] ",
-    );
-    let line = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
-    let answer = line.trim().to_lowercase();
-    answer == "y" || answer == "yes"
 }
 
 /// Revokes and deletes the saved token, and removes its server from the config.

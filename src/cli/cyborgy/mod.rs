@@ -9,17 +9,21 @@ mod doctor;
 mod dump;
 mod files;
 mod history;
+mod init;
+mod instructions;
 mod login;
 mod mcp;
 mod memory;
 mod models;
-mod project_files;
+mod project_local;
 mod roles;
 mod self_cmd;
 mod serve;
 mod sessions;
+mod setup;
 mod skills;
 mod tokens;
+mod trust;
 mod tunnel;
 mod usage;
 mod users;
@@ -54,6 +58,12 @@ const MAX_PROBE_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
 enum Commands {
+    /// Bring in your agents' skills, instructions, notes and MCP servers, for all of them
+    Setup(setup::SetupArgs),
+    /// Write cyborgy.toml, which gives every clone this workspace's role, skills and MCP servers
+    Init(init::InitArgs),
+    /// Show what this project or its role would run or fetch, and agree to it
+    Trust(trust::TrustArgs),
     /// Store and search notes
     #[command(subcommand)]
     Memory(memory::Command),
@@ -63,6 +73,9 @@ enum Commands {
     /// Install and edit skills
     #[command(subcommand)]
     Skills(skills::Command),
+    /// Give every agent your standing instructions
+    #[command(subcommand)]
+    Instructions(instructions::Command),
     /// Define roles, and assign one to this workspace
     #[command(subcommand)]
     Roles(roles::Command),
@@ -90,7 +103,7 @@ enum Commands {
     /// The same as `cybo spawn`
     #[command(name = "cybo:spawn", hide = true)]
     CyboSpawn(sessions::start::SpawnArgs),
-    /// Register the MCP server with an agent, or run it
+    /// Share MCP servers among all agents, or register or run Cyborgy's own
     #[command(subcommand)]
     Mcp(mcp::Command),
     /// Show the models that the installed agents offer
@@ -98,7 +111,7 @@ enum Commands {
     Models(models::Command),
     /// Show how much of its quota each installed agent has left
     Usage(usage::UsageArgs),
-    /// Check the agents, the store and the MCP server
+    /// Check the agents, the store and the MCP servers
     Doctor(doctor::DoctorArgs),
     /// Serve the store to a team
     Serve(serve::ServeArgs),
@@ -222,6 +235,10 @@ pub async fn run(
             .hint("to start a session as a cybo, run `cyborgy cybo spawn SLUG`"));
     }
     match parse_matches(matches)? {
+        Commands::Setup(args) => setup::run(args, app, ui).await?,
+        Commands::Init(args) => init::run(args, app, ui).await?,
+        Commands::Trust(args) => trust::run(args, app, ui).await?,
+        Commands::Instructions(command) => instructions::run(command, app, ui).await?,
         Commands::Memory(command) => memory::run(command, app, ui).await?,
         Commands::History(command) => history::run(command, app, ui)?,
         Commands::Skills(command) => skills::run(command, app, ui).await?,
@@ -234,7 +251,7 @@ pub async fn run(
         Commands::Files(command) => files::run(command, app, ui).await?,
         Commands::Apis(command) => apis::run(command, app, ui).await?,
         Commands::Tunnel(command) => tunnel::run(command, app, ui).await?,
-        Commands::Mcp(command) => mcp::run(command, app, ui).await?,
+        Commands::Mcp(command) => return mcp::run(command, app, ui).await,
         Commands::Models(command) => models::run(command, app, ui)?,
         Commands::Usage(args) => usage::run(args, app, ui)?,
         Commands::Doctor(args) => doctor::run(args, app, ui).await?,

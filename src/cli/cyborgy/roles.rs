@@ -12,6 +12,7 @@ use crate::model::name::Name;
 use crate::model::role::Role;
 use crate::model::{limits, text};
 use crate::ops::roles::{AssignRole, CreateRole, EditRole, GetRole, ListRoles, RemoveRole};
+use crate::project::{FILE_NAME, Project};
 use crate::sys::fs;
 
 /// The length at which the list of roles cuts off a role's skills.
@@ -98,14 +99,28 @@ impl RoleArgs {
 
 /// Runs a subcommand of `cyborgy roles`.
 pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
+    if let Command::Edit { role: RoleArgs { name, .. }, .. }
+    | Command::Remove { name }
+    | Command::Assign { name } = &command
+        && Project::find(app, app.env.cwd()?).is_ok_and(|project| project.has_role(name))
+    {
+        ui.warn(format!("{FILE_NAME} defines `{name}` here, and this acts only on the store. Edit that file, or choose its role with `--role {name}`"));
+    }
     match command {
         Command::Create(args) => create(args, app, ui).await,
         Command::List(format) => {
-            let roles = app.call(ListRoles).await?;
+            let project = Project::find(app, app.env.cwd()?)?;
+            let mut roles = app.call(ListRoles).await?;
+            roles.retain(|role| !project.has_role(&role.name));
+            roles.extend(project.roles()?);
+            roles.sort_by(|a, b| a.name.cmp(&b.name));
             ui.show(format, &roles, |roles| print_table(roles, ui))
         }
         Command::Show { name, format } => {
-            let role = app.call(GetRole { name }).await?;
+            let role = match Project::find(app, app.env.cwd()?)?.role(&name)? {
+                Some(role) => role,
+                None => app.call(GetRole { name }).await?,
+            };
             ui.show(format, &role, |role| print_details(role, ui))
         }
         Command::Edit { role, remove_skills, remove_apis } => {

@@ -1,27 +1,33 @@
 //! Implements `cyborgy workspace`, which shows, merges, shares and syncs workspaces.
 
-use clap::Subcommand;
-use serde_json::json;
+use std::path::PathBuf;
 
-use super::{agent_parser, comma_separated, project_files};
-use crate::agent::{Agent, PLUGIN_NAME};
+use clap::Subcommand;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{agent_parser, comma_separated, mcp, project_local};
+use crate::agent::{ALL_AGENTS, Agent, PLUGIN_NAME};
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::AppContext;
 use crate::error::Result;
 use crate::launch;
+use crate::model::name::Name;
 use crate::model::text;
 use crate::model::workspace::{Workspace, WorkspaceSummary};
 use crate::model::workspace_id::{self, LOCAL_ID_PREFIX};
+use crate::ops::instructions::ListInstructions;
 use crate::ops::workspace::{
     GetSharers, GetWorkspace, ListUnmergedWorkspaces, MergeWorkspace, ShareWorkspace,
     SummarizeWorkspaces,
 };
+use crate::project::{FILE_NAME, Project};
 use crate::prompt::brief::SkillCatalog;
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
 pub enum Command {
-    /// Show this workspace's identity, role and skills
+    /// Show what agents get here, and where each thing comes from
     Show(OutputFormat),
     /// List the workspaces in which you have notes, skills or a role
     List(OutputFormat),
@@ -41,7 +47,7 @@ pub enum Command {
     Unshare,
     /// Build the overlay with the skills now, as a launch does by itself, and print where it is
     Sync {
-        /// The agent to write project files for; the overlay serves every agent
+        /// The agent to build the overlay, or to write project files, for [default: claude]
         #[arg(long, value_name = "AGENT", value_parser = agent_parser())]
         target: Option<&'static Agent>,
         /// Instead write that agent's own MCP config and skills into the project, fit to commit
@@ -65,26 +71,38 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
         Command::Share => set_sharing(ShareWorkspace { is_shared: true }, app, ui).await,
         Command::Unshare => set_sharing(ShareWorkspace { is_shared: false }, app, ui).await,
         Command::Sync { target: Some(agent), project_local: true, format } => {
-            let report = project_files::sync(app, agent, ui).await?;
+            let report = project_local::sync(app, agent, ui).await?;
             ui.json_if_requested(format, &report)
         }
-        Command::Sync { format, .. } => build_overlay(format, app, ui).await,
+        Command::Sync { target, format, .. } => {
+            build_overlay(target.unwrap_or(ALL_AGENTS[0]), format, app, ui).await
+        }
     }
 }
 
 /// Prints the current workspace. Also warns about each workspace that this folder belonged to
 /// earlier, and that has not been merged into the current one.
 async fn show(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
-    let workspace = app.call(GetWorkspace).await?;
-    let sharers = app.call(GetSharers).await?;
+    let client = app.client()?;
+    let project = Project::find(app, app.env.cwd()?)?;
+    let (workspace, mut problems) = project.workspace(&client).await?;
+    let details = Details::gather(&project, &workspace, app).await?;
     let mut report = serde_json::to_value(&workspace)?;
-    report["shared_by"] = json!(sharers);
+    if let (Value::Object(report), Value::Object(fields)) = (&mut report, json!(details)) {
+        report.extend(fields);
+    }
+    for error in problems.take_errors() {
+        ui.warn(error);
+    }
+    for warning in problems.warnings {
+        ui.warn(warning);
+    }
     let unmerged = app.call(ListUnmergedWorkspaces).await?;
     report["left_behind"] = json!(unmerged);
     for old_workspace in unmerged {
         ui.warn(old_workspace.merge_notice());
     }
-    ui.show(format, &report, |_| print_details(&workspace, &sharers, ui))
+    ui.show(format, &report, |_| details.print(&workspace, &project, ui))
 }
 
 /// Moves the user's notes, skills and role from another workspace into the current one. `old` is
@@ -138,8 +156,13 @@ async fn set_sharing(request: ShareWorkspace, app: &AppContext, ui: &Ui) -> Resu
 
 /// Builds the overlay (a generated folder outside the repository) that gives agents this
 /// workspace's skills, and prints its path.
-async fn build_overlay(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
-    let (plugin_dir, catalog) = launch::sync_skills(app).await?;
+async fn build_overlay(
+    agent: &Agent,
+    format: OutputFormat,
+    app: &AppContext,
+    ui: &Ui,
+) -> Result<()> {
+    let (plugin_dir, catalog) = launch::sync_skills(app, agent).await?;
     let listed_count = catalog.listed.len();
     ui.status(format!("Built the overlay, with {}.", text::plural(listed_count, "skill")));
     let report = json!({
@@ -184,22 +207,99 @@ fn print_table(summaries: &[WorkspaceSummary], current_id: &str, ui: &Ui) -> Res
     )
 }
 
-fn print_details(workspace: &Workspace, sharers: &[String], ui: &Ui) -> Result<()> {
-    let SkillCatalog { listed, unlisted } = SkillCatalog::within_budget(&workspace.skills);
-    let skill_labels =
-        listed.iter().map(|skill| format!("{} ({})", skill.name, skill.enabled_by.label()));
-    let mut skills = comma_separated(skill_labels);
-    if unlisted > 0 {
-        skills += &format!(", and {unlisted} more that agents find by searching");
+/// What `workspace show` says beside the role and the skills.
+#[derive(Serialize)]
+struct Details {
+    project_file: Option<PathBuf>,
+    /// Why the role applies, and where it is defined if that is not the store.
+    role_from: Option<String>,
+    mcp_servers: Vec<Origin>,
+    team_notes: Vec<String>,
+    instructions: Vec<String>,
+    shared_by: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Origin {
+    name: Name,
+    from: String,
+    is_trusted: bool,
+}
+
+impl Details {
+    async fn gather(
+        project: &Project<'_>,
+        workspace: &Workspace,
+        app: &AppContext,
+    ) -> Result<Self> {
+        let client = app.client()?;
+        let is_assigned = client.call(GetWorkspace).await?.role.is_some();
+        let role_from = workspace.role.as_ref().map(|role| {
+            let reason = match (&client.caller.role, is_assigned) {
+                (Some(_), _) => "chosen",
+                (None, true) => "assigned",
+                (None, false) => "default",
+            };
+            if project.has_role(&role.name) {
+                format!("{reason}, {FILE_NAME}")
+            } else {
+                reason.to_owned()
+            }
+        });
+        let servers = project.list_servers(&client).await?.into_iter();
+        let origins = servers.map(|listed| Origin {
+            from: mcp::describe_origin(&listed),
+            is_trusted: listed.is_trusted(),
+            name: listed.server.name,
+        });
+        let instructions = client.call(ListInstructions).await?;
+        Ok(Self {
+            project_file: project.has_file.then(|| project.dir.join(FILE_NAME)),
+            role_from,
+            mcp_servers: origins.collect(),
+            team_notes: project
+                .note_files()?
+                .iter()
+                .map(|file| project.source_name(&file.path))
+                .collect(),
+            instructions: instructions.into_iter().map(|instructions| instructions.name).collect(),
+            shared_by: client.call(GetSharers).await?,
+        })
     }
-    if skills.is_empty() {
-        skills = "none".to_owned();
+
+    fn print(&self, workspace: &Workspace, project: &Project<'_>, ui: &Ui) -> Result<()> {
+        let SkillCatalog { listed, unlisted } = SkillCatalog::within_budget(&workspace.skills);
+        let skill_labels = listed.iter().map(|skill| {
+            let from = if project.is_own_skill(workspace.role.as_ref(), skill) {
+                FILE_NAME
+            } else {
+                skill.enabled_by.label()
+            };
+            format!("{} ({from})", skill.name)
+        });
+        let mut skills = comma_separated(skill_labels);
+        if unlisted > 0 {
+            skills += &format!(", and {unlisted} more that agents find by searching");
+        }
+        if skills.is_empty() {
+            skills = "none".to_owned();
+        }
+        let role = match (&workspace.role, &self.role_from) {
+            (Some(role), Some(from)) => format!("{} ({from})", role.name),
+            _ => "none".to_owned(),
+        };
+        let servers = self.mcp_servers.iter().map(|Origin { name, from, is_trusted }| {
+            format!("{name} ({from}{})", if *is_trusted { "" } else { ", not trusted" })
+        });
+        ui.fields(&[
+            ("Workspace", workspace.id.clone()),
+            ("Project file", self.project_file.iter().map(|path| path.to_string_lossy()).collect()),
+            ("Role", role),
+            ("Skills", skills),
+            ("MCP servers", comma_separated(servers)),
+            ("Team notes", comma_separated(&self.team_notes)),
+            ("Instructions", comma_separated(&self.instructions)),
+            ("Shared by", comma_separated(&self.shared_by)),
+        ])
     }
-    let role = workspace.role.as_ref().map_or("none", |role| role.name.as_str());
-    ui.fields(&[
-        ("Workspace", workspace.id.clone()),
-        ("Role", role.to_owned()),
-        ("Skills", skills),
-        ("Shared by", comma_separated(sharers)),
-    ])
 }

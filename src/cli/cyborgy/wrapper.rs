@@ -8,7 +8,7 @@ use super::history;
 use crate::agent::{Agent, AgentArgs, Invocation};
 use crate::cli::{Exit, Ui};
 use crate::client::AppContext;
-use crate::cybo::find_by_slug;
+use crate::cybo::{describe_difference, find_by_slug};
 use crate::error::Result;
 use crate::launch;
 use crate::model::name::Name;
@@ -75,15 +75,19 @@ async fn prepare_conversation(
     app: &AppContext,
     ui: &Ui,
 ) -> Result<Invocation> {
-    let persona = match cybo {
-        Some(slug) => find_by_slug(slug, app).await?.prompt(),
-        None => String::new(),
-    };
+    let mut persona = String::new();
+    if let Some(slug) = cybo {
+        let cybo = find_by_slug(slug, app).await?;
+        if let Some(warning) = describe_difference(&cybo, app) {
+            ui.warn(warning);
+        }
+        persona = cybo.prompt();
+    }
     let invocation = launch::prepare_wrapper(app, agent, args, persona, handover).await?;
     for warning in &invocation.warnings {
         ui.warn(warning);
     }
-    match launch::register_if_needed(app, agent) {
+    match launch::register_if_needed(app, agent, None) {
         Ok(Some(config_path)) => ui.status(format!(
             "Added our MCP server to {}; `cyborgy mcp uninstall --target {}` removes it.",
             config_path.display(),

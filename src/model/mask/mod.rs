@@ -18,7 +18,7 @@ use std::ops::Range;
 
 use serde_json::{Map, Value};
 
-use self::names::is_secret_name;
+pub use self::names::is_secret_name;
 use super::event::{Event, TurnOutcome};
 
 /// The minimum length of a secret. A shorter value is usually a flag or a count, and masking it

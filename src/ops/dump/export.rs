@@ -9,6 +9,7 @@ use sqlx::{FromRow, Row};
 use super::DumpRecord;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
+use crate::model::instructions::Instructions;
 use crate::model::name::Name;
 use crate::model::skill::SkillFiles;
 use crate::ops::skills::CurrentSkillVersion;
@@ -34,6 +35,8 @@ enum Section {
     Cybos,
     EnabledSkills,
     AssignedRoles,
+    McpServers,
+    Instructions,
     Shares,
     Memories,
     Sessions,
@@ -51,7 +54,7 @@ enum Section {
 /// - `$2 = ''` selects rows only for a dump of the whole store.
 /// - `$2 = $2` is always true. It is for the library (skills, roles and saved personas, called
 ///   cybos), which is part of every dump.
-const SECTIONS: [(Section, &str); 13] = [
+const SECTIONS: [(Section, &str); 15] = [
     (Section::Users, "SELECT name AS key, * FROM users WHERE $2 = ''"),
     (
         Section::Tokens,
@@ -83,6 +86,16 @@ const SECTIONS: [(Section, &str); 13] = [
         Section::AssignedRoles,
         "SELECT owner || ' ' || workspace AS key, owner, workspace, role AS name
          FROM assigned_roles WHERE $2 IN ('', owner)",
+    ),
+    // A role's servers have no owner, and are part of the library.
+    (
+        Section::McpServers,
+        "SELECT name || ' ' || owner || ' ' || role || ' ' || workspace AS key, *
+         FROM mcp_servers WHERE $2 IN ('', owner) OR owner = ''",
+    ),
+    (
+        Section::Instructions,
+        "SELECT owner || ' ' || name AS key, * FROM instructions WHERE $2 IN ('', owner)",
     ),
     (
         Section::Shares,
@@ -153,8 +166,8 @@ impl Section {
     fn page_size(self) -> i64 {
         match self {
             Self::Skills | Self::Apis | Self::Files => 1,
-            Self::Roles | Self::Cybos | Self::Sessions => 10,
-            Self::Events => 50,
+            Self::Roles | Self::Cybos | Self::Sessions | Self::Instructions => 10,
+            Self::Events | Self::McpServers => 50,
             Self::Users
             | Self::Tokens
             | Self::EnabledSkills
@@ -387,6 +400,14 @@ async fn read_record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Opti
         },
         Section::EnabledSkills => DumpRecord::EnabledSkill(FromRow::from_row(row)?),
         Section::AssignedRoles => DumpRecord::AssignedRole(FromRow::from_row(row)?),
+        Section::McpServers => DumpRecord::McpServer(FromRow::from_row(row)?),
+        Section::Instructions => DumpRecord::Instructions {
+            owner: text_column(row, "owner")?,
+            instructions: Instructions {
+                name: text_column(row, "name")?,
+                text: text_column(row, "text")?,
+            },
+        },
         Section::Shares => DumpRecord::Share {
             owner: text_column(row, "owner")?,
             workspace: text_column(row, "workspace")?,

@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::model::access::{self, AccessLevel};
 use crate::model::cybo::Cybo;
 use crate::model::ids::SessionId;
+use crate::model::instructions::Instructions;
 use crate::model::memory::Memory;
 use crate::model::name::Name;
 use crate::model::role::Role;
@@ -21,9 +22,11 @@ use crate::model::turns::TurnQueue;
 use crate::openapi::ApiOperation;
 use crate::ops::accounts::users;
 use crate::ops::files::{self, FileContent, SentFile};
+use crate::ops::mcp_servers::ServerRow;
 use crate::ops::sessions::table as sessions;
 use crate::ops::{
-    ALL_WORKSPACES, Op, OpContext, apis, cybos, memory, roles, sharing, skills, tombstones,
+    ALL_WORKSPACES, Op, OpContext, apis, cybos, instructions, memory, roles, sharing, skills,
+    tombstones,
 };
 use crate::store::Db;
 
@@ -49,7 +52,8 @@ pub struct ImportReport {
     /// The number of records that the store already had.
     pub present: BTreeMap<String, usize>,
     /// The number of records that the caller may not add. Accounts, APIs, shares and the rows of
-    /// other users require direct access to the store, and sessions require a full token.
+    /// other users require direct access to the store, and sessions, MCP servers and
+    /// instructions require a full token.
     pub refused: BTreeMap<String, usize>,
     /// A description of each item that the store already has in a different form under the same
     /// name. The stored form was kept.
@@ -205,6 +209,10 @@ impl Importer<'_> {
             DumpRecord::AssignedRole(setting) => {
                 self.add_workspace_setting(db, setting, "assigned_roles", "role").await
             }
+            DumpRecord::McpServer(server) => self.add_mcp_server(db, server).await,
+            DumpRecord::Instructions { owner, instructions } => {
+                self.add_instructions(db, &owner, &instructions).await
+            }
             DumpRecord::Session { owner, session, turns, persona } => {
                 self.add_session(db, &owner, &session, turns, persona).await
             }
@@ -228,9 +236,11 @@ impl Importer<'_> {
             | DumpRecord::Token(_)
             | DumpRecord::Share { .. }
             | DumpRecord::Api { .. } => self.cx.has_direct_store_access(),
-            DumpRecord::Session { .. } | DumpRecord::Event { .. } | DumpRecord::File { .. } => {
-                self.cx.principal.grant.is_full
-            }
+            DumpRecord::Session { .. }
+            | DumpRecord::Event { .. }
+            | DumpRecord::File { .. }
+            | DumpRecord::McpServer(_)
+            | DumpRecord::Instructions { .. } => self.cx.principal.grant.is_full,
             DumpRecord::Skill { .. }
             | DumpRecord::Role { .. }
             | DumpRecord::Cybo { .. }
@@ -260,6 +270,37 @@ impl Importer<'_> {
             return Ok(RecordOutcome::Withheld { workspace });
         }
         Ok(RecordOutcome::added_if(is_new))
+    }
+
+    async fn add_mcp_server(&self, db: &mut Db, mut server: ServerRow) -> Result<RecordOutcome> {
+        // Another user's command must not become the caller's own, which would run without trust.
+        let Some(author) = self.resolve_owner(&server.author, &server.workspace)? else {
+            return Ok(RecordOutcome::Refused);
+        };
+        server.owner = if server.role.is_empty() { author.clone() } else { String::new() };
+        server.author = author;
+        match server.compare_with_stored(db).await? {
+            Some(true) => Ok(RecordOutcome::AlreadyPresent),
+            Some(false) => Ok(RecordOutcome::Conflict(format!("MCP server `{}`", server.name))),
+            None => server.save(db).await.map(|()| RecordOutcome::Added),
+        }
+    }
+
+    async fn add_instructions(
+        &self,
+        db: &mut Db,
+        owner: &str,
+        new: &Instructions,
+    ) -> Result<RecordOutcome> {
+        let Some(owner) = self.resolve_owner(owner, ALL_WORKSPACES)? else {
+            return Ok(RecordOutcome::Refused);
+        };
+        let stored = instructions::list_for_owner(db, &owner).await?;
+        match stored.iter().find(|old| old.name == new.name) {
+            Some(old) if old == new => Ok(RecordOutcome::AlreadyPresent),
+            Some(_) => Ok(RecordOutcome::Conflict(format!("copy of {}", new.name))),
+            None => instructions::save(db, &owner, new).await.map(|()| RecordOutcome::Added),
+        }
     }
 
     async fn add_session(

@@ -17,12 +17,14 @@ pub use self::export::{ExportDump, ExportPage, FindDamagedRows};
 pub use self::import::{ImportDump, ImportReport};
 use super::accounts::{tokens, users};
 use super::files::{FileContent, SentFile};
+use super::mcp_servers::ServerRow;
 use super::skills::CurrentSkillVersion;
 use super::{Op, OpContext, apis};
 use crate::error::Result;
 use crate::model::access::AccessLevel;
 use crate::model::cybo::Cybo;
 use crate::model::ids::SessionId;
+use crate::model::instructions::Instructions;
 use crate::model::memory::Memory;
 use crate::model::name::Name;
 use crate::model::role::Role;
@@ -64,6 +66,10 @@ pub enum DumpRecord {
     EnabledSkill(WorkspaceSetting),
     /// A role that a user has assigned to a workspace.
     AssignedRole(WorkspaceSetting),
+    /// A third-party MCP server.
+    McpServer(ServerRow),
+    /// A file of standing instructions.
+    Instructions { owner: String, instructions: Instructions },
     /// A workspace whose notes `owner` shares with the other users.
     Share { owner: String, workspace: String },
     /// A note. It belongs to its author.
@@ -111,6 +117,8 @@ impl DumpRecord {
             Self::EnabledSkill(_) | Self::AssignedRole(_) | Self::Share { .. } => {
                 "workspace setting"
             }
+            Self::McpServer(_) => "MCP server",
+            Self::Instructions { .. } => "instructions file",
             Self::Memory { .. } => "note",
             Self::Session { .. } => "session",
             Self::Event { .. } => "event",

@@ -2,6 +2,7 @@
 //!
 //! A memory's scope is either one workspace or `user`, which covers all of the user's workspaces.
 
+mod import;
 mod restore;
 mod table;
 
@@ -11,16 +12,17 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use self::import::{ForgetRemovedNotes, RememberAll};
 pub(super) use self::restore::restore_from_dump;
 pub(super) use self::table::{MemoryRow, has_expired, list, move_workspace, purge_expired};
 use super::{ERASE_TIMEOUT, Op, OpContext, now_micros, tombstones};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
 use crate::model::ids::NoteId;
-use crate::model::limits;
 use crate::model::mask::Secrets;
 use crate::model::memory::{Memory, MemoryScope, NewNote};
 use crate::model::time::UnixMicros;
+use crate::model::{limits, text};
 use crate::store::{Db, EraseMode, search};
 use crate::sys;
 
@@ -118,7 +120,14 @@ fn new_memory(note: NewNote, cx: &OpContext<'_>, created_at: UnixMicros) -> Resu
         created_at: created_at.to_timestamp()?,
         forgotten_at: None,
         replaced_by: None,
+        source: None,
     })
+}
+
+/// Fails if `source` cannot be the name of a file.
+fn validate_source(source: &str) -> Result<()> {
+    limits::PATH_BYTES.check(source.len())?;
+    text::reject_nul(source)
 }
 
 /// Generates the id of a memory, which is its creation time followed by a random suffix, in hex.
@@ -179,60 +188,6 @@ async fn replace(
     Ok(outcome)
 }
 
-/// An operation that stores many notes in one transaction, and returns how many of them were new.
-///
-/// It skips the notes that were forgotten or replaced since an earlier import, so that repeating an
-/// import does not bring them back.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct RememberAll {
-    pub notes: Vec<NewNote>,
-}
-
-impl Op for RememberAll {
-    const NAME: &'static str = "memory/remember-all";
-    const ACCESS: AccessLevel = AccessLevel::Workspace;
-    type Output = usize;
-
-    fn access(&self) -> AccessLevel {
-        if self.notes.iter().any(|note| note.scope == Some(MemoryScope::User)) {
-            AccessLevel::UserMemory
-        } else {
-            Self::ACCESS
-        }
-    }
-
-    async fn run(self, cx: &OpContext<'_>) -> Result<usize> {
-        let mut db = cx.store.write().await?;
-
-        // Each note is dated one microsecond after the previous one, so that the ids are distinct
-        // and sort in the order of the notes.
-        let mut memories = Vec::with_capacity(self.notes.len());
-        let mut created_at = now_micros();
-        for note in self.notes {
-            let note = prepare_note(note, cx)?;
-            memories.push(new_memory(note, cx, created_at)?);
-            created_at = created_at + Duration::from_micros(1);
-        }
-
-        // The new texts are inserted in bulk. The others have to be checked one at a time.
-        let (new_memories, known_memories) =
-            table::split_new_and_known(&mut db, cx, memories).await?;
-        table::insert(&mut db, cx, &new_memories).await?;
-        let mut new_count = new_memories.len();
-        for memory in known_memories {
-            if table::was_forgotten(&mut db, cx, &memory).await? {
-                continue;
-            }
-            let outcome = insert_or_merge(&mut db, cx, memory).await?;
-            if outcome.is_new {
-                new_count += 1;
-            }
-        }
-        db.commit().await?;
-        Ok(new_count)
-    }
-}
-
 /// An operation that searches the memories of the caller's workspace and of the `user` scope. The
 /// best match comes first.
 #[derive(Debug, Serialize, Deserialize)]
@@ -272,6 +227,9 @@ pub struct ListMemories {
     pub forgotten: bool,
     /// Whether to leave out the pinned memories.
     pub unpinned: bool,
+    /// The files whose notes are left out, unless they are pinned.
+    #[serde(default)]
+    pub excluded_sources: Vec<String>,
     pub limit: Option<u32>,
 }
 
@@ -322,6 +280,8 @@ impl Op for EditMemory {
         super::check_base_digest(self.base_digest.as_deref(), &old.digest())?;
         check_pin_permission(cx, old.pinned || self.pinned == Some(true))?;
 
+        // A note that its user has rewritten is no longer the file's.
+        let source = old.source.filter(|_| self.text.as_ref().is_none_or(|text| *text == old.text));
         let text = self.text.unwrap_or(old.text);
         let tags = self.tags.unwrap_or(old.tags);
         let note = prepare_note(NewNote { tags, ..NewNote::new(text) }, cx)?;
@@ -330,6 +290,7 @@ impl Op for EditMemory {
             tags: note.tags,
             scope: self.scope.unwrap_or(old.scope),
             pinned: self.pinned.unwrap_or(old.pinned),
+            source,
             ..old
         };
         check_no_duplicate(&mut db, cx, &edited).await?;
@@ -439,6 +400,7 @@ impl Op for RestoreMemory {
         let mut memory = table::get_owned(&mut db, cx, &self.id).await?;
         memory.forgotten_at = None;
         memory.replaced_by = None;
+        memory.source.take_if(|source| source.ends_with(table::REMOVED_SUFFIX));
         check_pin_permission(cx, memory.pinned)?;
         check_no_duplicate(&mut db, cx, &memory).await?;
         table::save(&mut db, cx, &memory).await?;

@@ -56,6 +56,7 @@ fn validate_and_normalize(memory: Memory, workspace: &str) -> Result<Memory> {
     if let Some(agent) = &memory.agent {
         limits::LABEL_BYTES.check(agent.len())?;
     }
+    super::validate_source(memory.source.as_deref().unwrap_or_default())?;
     let note = NewNote { tags: memory.tags, ..NewNote::new(memory.text) }.normalized()?;
     let scope = table::scope_for_workspace(workspace);
     Ok(Memory { text: note.text, tags: note.tags, scope, ..memory })

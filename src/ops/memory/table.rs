@@ -26,6 +26,10 @@ const ALL_SCOPES: [MemoryScope; 2] = [MemoryScope::Workspace, MemoryScope::User]
 /// The length at which an unknown id is truncated when an error repeats it.
 const MAX_SHOWN_ID_CHARS: usize = 40;
 
+/// The text after the source of a note that was forgotten because its file no longer had it. Unlike
+/// a note that its user has forgotten, such a note comes back if the file has it again.
+pub const REMOVED_SUFFIX: &str = " (removed)";
+
 /// A row of the `memories` table.
 #[derive(FromRow)]
 pub struct MemoryRow {
@@ -41,6 +45,7 @@ pub struct MemoryRow {
     created_at: UnixMicros,
     forgotten_at: Option<UnixMicros>,
     replaced_by: Option<String>,
+    source: Option<String>,
 }
 
 impl MemoryRow {
@@ -63,6 +68,7 @@ impl MemoryRow {
             created_at: self.created_at.to_timestamp()?,
             forgotten_at: self.forgotten_at.map(UnixMicros::to_timestamp).transpose()?,
             replaced_by: self.replaced_by.map(NoteId::try_from).transpose()?,
+            source: self.source,
         })
     }
 }
@@ -168,6 +174,7 @@ pub async fn merge_into_duplicate(
 
     let mut merged = duplicate.clone();
     merged.pinned |= memory.pinned;
+    merged.source = merged.source.or_else(|| memory.source.clone());
     let free_tag_count = limits::TAGS_PER_NOTE.max.saturating_sub(duplicate.tags.len());
     let new_tags = memory.tags.difference(&duplicate.tags);
     merged.tags.extend(new_tags.take(free_tag_count).cloned());
@@ -221,9 +228,13 @@ async fn list_for_owner(
     let limit = filter.limit.map_or(i64::MAX, i64::from);
     // The `pinned` column is 0 or 1, so a maximum of 0 leaves out the pinned memories.
     let max_pinned: i64 = if filter.unpinned { 0 } else { 1 };
+    // The two databases share no function that takes a list, so each source is a line of one text.
+    let excluded_lines = format!("\n{}\n", filter.excluded_sources.join("\n"));
+    text::reject_nul(&excluded_lines)?;
     let query = sqlx::query_as(
         "SELECT * FROM memories WHERE owner = $1 AND workspace IN ($2, $3) AND pinned <= $7
          AND CASE WHEN $4 = 0 THEN forgotten_at IS NULL ELSE forgotten_at >= $5 END
+         AND (source IS NULL OR pinned = 1 OR replace($8, '\n' || source || '\n', '') = $8)
          ORDER BY pinned DESC, id DESC LIMIT $6",
     )
     .bind(owner)
@@ -232,14 +243,33 @@ async fn list_for_owner(
     .bind(i64::from(filter.forgotten))
     .bind(restore_cutoff())
     .bind(limit)
-    .bind(max_pinned);
+    .bind(max_pinned)
+    .bind(excluded_lines);
+    fetch_memories(db, query).await
+}
+
+/// Returns the user's current memories in `scope` that were imported from the file `source`.
+pub async fn list_from_source(
+    db: &mut Db,
+    cx: &OpContext<'_>,
+    scope: MemoryScope,
+    source: &str,
+) -> Result<Vec<Memory>> {
+    let query = sqlx::query_as(
+        "SELECT * FROM memories
+         WHERE owner = $1 AND workspace = $2 AND source = $3 AND forgotten_at IS NULL",
+    )
+    .bind(cx.user)
+    .bind(workspace_for_scope(cx, scope))
+    .bind(source);
     fetch_memories(db, query).await
 }
 
 /// Inserts memories in bulk, and adds those that are not forgotten to the search index.
 pub async fn insert(db: &mut Db, cx: &OpContext<'_>, memories: &[Memory]) -> Result<()> {
     let sql = "INSERT INTO memories (id, owner, workspace, text, digest, tags, pinned, agent,
-               created_at, forgotten_at, replaced_by) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+               created_at, forgotten_at, replaced_by, source)
+               VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
     bulk_query(db, sql, memories, |query, memory| {
         query
             .bind(&memory.id)
@@ -253,6 +283,7 @@ pub async fn insert(db: &mut Db, cx: &OpContext<'_>, memories: &[Memory]) -> Res
             .bind(UnixMicros::from(memory.created_at))
             .bind(memory.forgotten_at.map(UnixMicros::from))
             .bind(&memory.replaced_by)
+            .bind(&memory.source)
     })
     .await?;
 
@@ -380,12 +411,14 @@ pub async fn move_workspace(db: &mut Db, cx: &OpContext<'_>, source_workspace: &
 pub async fn was_forgotten(db: &mut Db, cx: &OpContext<'_>, memory: &Memory) -> Result<bool> {
     let row = sqlx::query(
         "SELECT id FROM memories
-         WHERE owner = $1 AND workspace = $2 AND digest = $3 AND forgotten_at >= $4",
+         WHERE owner = $1 AND workspace = $2 AND digest = $3 AND forgotten_at >= $4
+             AND (source IS NULL OR source NOT LIKE '%' || $5)",
     )
     .bind(cx.user)
     .bind(workspace_for_scope(cx, memory.scope))
     .bind(text_digest(memory))
     .bind(restore_cutoff())
+    .bind(REMOVED_SUFFIX)
     .fetch_optional(db)
     .await?;
     Ok(row.is_some())

@@ -58,6 +58,9 @@ pub struct StartSession {
     pub masked_prompt: Option<String>,
     pub overrides: TurnOverrides,
     pub role: Option<Name>,
+    /// Whether the folder's project file defines the role, which then need not be in the store.
+    #[serde(default)]
+    pub is_project_role: bool,
     /// The slug of the stored cybo (saved persona) whose prompt the agent is given.
     pub cybo: Option<Name>,
     /// Whether the agent works in a Git worktree of its own.
@@ -93,6 +96,7 @@ impl Op for StartSession {
             context_limit,
             parent,
             adopted,
+            is_project_role,
         } = self;
         if let Some(prompt) = &prompt {
             validate_prompt(prompt)?;
@@ -103,7 +107,9 @@ impl Op for StartSession {
         if let Some((existing_session, _)) = table::find(&mut db, cx.user, &id).await? {
             return Ok(existing_session);
         }
-        if let Some(role) = &role {
+        if let Some(role) = &role
+            && !is_project_role
+        {
             // This fails if the role does not exist.
             roles::get(&mut db, role).await?;
         }

@@ -15,7 +15,7 @@ use crate::model::skill::{ActiveSkill, EnabledBy};
 use crate::ops::OpContext;
 use crate::ops::effective_role::effective_role_name;
 use crate::prompt::brief::{MAX_CATALOG_SKILLS, SkillCatalog};
-use crate::store::{Db, bulk_query, decode_text};
+use crate::store::{Db, bulk_query, decode_json, decode_text};
 
 /// A subquery for the first `$4` skills of each scope, by name. A skill appears once for each scope
 /// that enables it. [`bind_query`] binds the parameters.
@@ -34,13 +34,16 @@ const ENABLED_SKILLS_SQL: &str = "(
 /// An aggregate that joins all selected skills into one string, with a line for each.
 ///
 /// Every launch runs this query, and the database driver passes rows between threads one at a time,
-/// so a single row is faster. The format is unambiguous because only the description, which comes
-/// last, can contain a space, and it cannot contain a newline.
+/// so a single row is faster. The fields are separated by tabs, which none of them can contain.
+///
+/// The source is given only if it is a folder from which the user `$1` has fetched the current
+/// version. The skill then follows that folder.
 const SKILL_LINES_SQL: &str = "COALESCE(string_agg(
-    scope || ' ' || on_request || ' ' || name || ' ' || version || ' ' || description, '\n'), '')";
-
-/// The number of fields in a line of [`SKILL_LINES_SQL`].
-const FIELDS_PER_LINE: usize = 5;
+    scope || '\t' || on_request || '\t' || name || '\t' || version || '\t' || description || '\t'
+    || CASE WHEN source LIKE '{\"folder\"%' AND source_version = version AND $1 = (
+        SELECT author FROM skill_versions AS fetched
+        WHERE fetched.skill = name AND fetched.version = source_version
+    ) THEN source ELSE '' END, '\n'), '')";
 
 /// The value for an SQL `LIMIT` that selects every row.
 const NO_LIMIT: i64 = i64::MAX;
@@ -158,13 +161,15 @@ fn parse_skill_lines(lines: &str) -> Result<Vec<ActiveSkill>> {
 }
 
 fn parse_skill_line(line: &str) -> Result<ActiveSkill> {
-    let mut fields = line.splitn(FIELDS_PER_LINE, ' ');
+    let mut fields = line.split('\t');
     let scope = fields.next().unwrap_or_default();
     let on_request = fields.next().unwrap_or_default();
     let name = fields.next().unwrap_or_default();
     let version = fields.next().unwrap_or_default();
     let description = fields.next().unwrap_or_default();
+    let source = fields.next().filter(|json| !json.is_empty());
     Ok(ActiveSkill {
+        source: source.map(|json| decode_json(json, "an enabled skill's source")).transpose()?,
         enabled_by: decode_text(scope, "an enabled skill's level")?,
         disable_model_invocation: on_request != "0",
         name: decode_text(name, "an enabled skill's name")?,

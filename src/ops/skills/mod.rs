@@ -234,7 +234,7 @@ fn not_enabled_error(name: &Name, global: bool, actual_scopes: &[EnabledBy]) -> 
         Some(EnabledBy::Role) => {
             format!("the role enables it: run `cyborgy roles edit ROLE --remove-skill {name}`")
         }
-        None => "add `--purge` to delete it from the store".to_owned(),
+        Some(EnabledBy::Project) | None => "add `--purge` to delete it from the store".to_owned(),
     };
     Error::not_found(format!("skill `{name}` is not enabled {requested_scope}")).hint(hint)
 }

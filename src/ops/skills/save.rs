@@ -30,6 +30,8 @@ pub struct SaveSkill {
 pub enum SkillOrigin {
     /// The files were fetched from this source.
     Fetched(SkillSource),
+    /// The files were fetched from `to`, to which the skill has moved since it was fetched.
+    Moved { from: SkillSource, to: SkillSource },
     /// The files are an edit of this version, or with `None`, were written from scratch.
     Edited(Option<String>),
 }
@@ -94,7 +96,7 @@ impl SaveSkill {
     /// replace work that the caller has not seen.
     fn next_head(&self, old: Option<&SkillHead>, version: &str) -> Result<SkillHead> {
         let fetched = match &self.origin {
-            SkillOrigin::Fetched(source) => {
+            SkillOrigin::Fetched(source) | SkillOrigin::Moved { to: source, .. } => {
                 let redacted_source =
                     SkillSource { root: source.root.redacted(), path: source.path.clone() };
                 Some((redacted_source, version.to_owned()))
@@ -110,9 +112,10 @@ impl SaveSkill {
         if old.version == version {
             // An identical copy from another source does not take over the right to update the
             // skill.
-            if let Some((new_source, _)) = &new.fetched
+            if let SkillOrigin::Fetched(source) | SkillOrigin::Moved { from: source, .. } =
+                &self.origin
                 && let Some((old_source, _)) = &old.fetched
-                && !new_source.is_same_location(old_source)
+                && !source.is_same_location(old_source)
             {
                 return Ok(old.clone());
             }
@@ -124,7 +127,9 @@ impl SaveSkill {
                 check_edit_base(&self.name, base_version.as_deref(), &old.version)?;
                 Ok(new)
             }
-            SkillOrigin::Fetched(source) => head_after_fetch(&self.name, source, old, new),
+            SkillOrigin::Fetched(source) | SkillOrigin::Moved { from: source, .. } => {
+                head_after_fetch(&self.name, source, old, new)
+            }
         }
     }
 }
@@ -230,7 +235,7 @@ mod tests {
                 {
                     let was_seen = match save.origin {
                         SkillOrigin::Edited(base) => base == Some(old.version),
-                        SkillOrigin::Fetched(source) => {
+                        SkillOrigin::Fetched(source) | SkillOrigin::Moved { from: source, .. } => {
                             let is_first_source = first_source.as_ref() == Some(&source);
                             let is_unedited = old.fetched == Some((source, old.version));
                             is_first_source && is_unedited

@@ -88,7 +88,7 @@ impl Op for MergeWorkspace {
         }
 
         memory::move_workspace(&mut db, cx, &old).await?;
-        move_skills_and_role(&mut db, cx, &old).await?;
+        move_settings(&mut db, cx, &old).await?;
         db.commit().await?;
         Ok(summary)
     }
@@ -106,7 +106,7 @@ pub async fn migrate_from_former_id(cx: &OpContext<'_>, former_id: &str) -> Resu
     if !is_shared(&mut db, cx.user, cx.workspace()).await? {
         memory::move_workspace(&mut db, cx, former_id).await?;
     }
-    move_skills_and_role(&mut db, cx, former_id).await?;
+    move_settings(&mut db, cx, former_id).await?;
     db.commit().await?;
     Ok(())
 }
@@ -114,7 +114,7 @@ pub async fn migrate_from_former_id(cx: &OpContext<'_>, former_id: &str) -> Resu
 /// Returns whether something can be moved automatically out of the workspace `former_id`. All of
 /// these conditions have to hold:
 ///
-/// - It has an enabled skill, a role, or notes that the move would not share.
+/// - It has an enabled skill, a role, an MCP server, or notes that the move would not share.
 /// - None of its notes is older than the caller's folder. Such a note shows that the workspace
 ///   belonged to another project at the same path.
 /// - Either this folder is known to have had that id, or the workspace has a note. By the
@@ -128,6 +128,7 @@ async fn can_migrate(cx: &OpContext<'_>, former_id: &str) -> Result<bool> {
                AND NOT EXISTS (SELECT 1 FROM shared_workspaces WHERE owner = $1 AND workspace = $3)
              UNION ALL SELECT owner FROM enabled_skills WHERE owner = $1 AND workspace = $2
              UNION ALL SELECT owner FROM assigned_roles WHERE owner = $1 AND workspace = $2
+             UNION ALL SELECT owner FROM mcp_servers WHERE owner = $1 AND workspace = $2
              LIMIT 1
          ) AS movable
          WHERE NOT EXISTS (
@@ -152,17 +153,24 @@ pub async fn unmerged_workspaces(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<
     for id in &cx.caller.workspace.previous_ids {
         summaries.extend(summarize(db, cx, Some(id)).await?);
     }
-    summaries.retain(|summary| summary.notes > 0 || summary.skills > 0 || summary.role.is_some());
+    summaries.retain(|summary| {
+        summary.notes + summary.skills + summary.mcp_servers > 0 || summary.role.is_some()
+    });
     Ok(summaries)
 }
 
-/// Moves the enabled skills and the role of the workspace `old_id` to the caller's workspace. If
-/// both workspaces have a role, the caller's workspace keeps its own.
-async fn move_skills_and_role(db: &mut Db, cx: &OpContext<'_>, old_id: &str) -> Result<()> {
-    for (table, column) in [("enabled_skills", "skill"), ("assigned_roles", "role")] {
+/// Moves the enabled skills, the role and the MCP servers of the workspace `old_id` to the caller's
+/// workspace. If both have a role, or a server with the same name, the caller's keeps its own.
+async fn move_settings(db: &mut Db, cx: &OpContext<'_>, old_id: &str) -> Result<()> {
+    let tables = [
+        ("enabled_skills", "skill"),
+        ("assigned_roles", "role"),
+        ("mcp_servers", "role, name, author, definition"),
+    ];
+    for (table, columns) in tables {
         let copy_sql = format!(
             "INSERT INTO {table}
-             SELECT owner, $3, {column} FROM {table} WHERE owner = $1 AND workspace = $2
+             SELECT owner, $3, {columns} FROM {table} WHERE owner = $1 AND workspace = $2
              ON CONFLICT DO NOTHING"
         );
         sqlx::query(AssertSqlSafe(copy_sql))
@@ -197,6 +205,8 @@ async fn summarize(
              WHERE {condition} AND forgotten_at IS NULL GROUP BY workspace
          UNION ALL SELECT workspace, 'skills', COUNT(*), '' FROM enabled_skills
              WHERE {condition} GROUP BY workspace
+         UNION ALL SELECT workspace, 'servers', COUNT(*), '' FROM mcp_servers
+             WHERE {condition} GROUP BY workspace
          UNION ALL SELECT workspace, 'role', 0, role FROM assigned_roles WHERE {condition}
          UNION ALL SELECT workspace, 'shared', 0, '' FROM shared_workspaces WHERE {condition}"
     );
@@ -215,6 +225,7 @@ async fn summarize(
         match field.as_str() {
             "notes" => summary.notes = count as usize,
             "skills" => summary.skills = count as usize,
+            "servers" => summary.mcp_servers = count as usize,
             "role" => summary.role = Some(role),
             _ => summary.is_shared = true,
         }

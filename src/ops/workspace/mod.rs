@@ -10,9 +10,11 @@ use super::effective_role::effective_role_name;
 use super::memory::{self, ListMemories};
 use super::sharing::{share, sharers};
 use super::skills::enabled;
-use super::{Op, OpContext, roles, tombstones};
+use super::{Op, OpContext, instructions, mcp_servers, roles, tombstones};
 use crate::error::Result;
 use crate::model::access::AccessLevel;
+use crate::model::instructions::Instructions;
+use crate::model::mcp_server::ActiveServer;
 use crate::model::memory::Memory;
 use crate::model::role::Role;
 use crate::model::workspace::{Workspace, WorkspaceSummary};
@@ -20,6 +22,8 @@ use crate::prompt::brief::{self, SkillCatalog};
 use crate::store::Db;
 
 /// Returns the caller's workspace, with the role that is in effect and all the enabled skills.
+///
+/// A chosen role that the store does not have is left out, as the project file may define it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetWorkspace;
 
@@ -39,18 +43,23 @@ impl Op for GetWorkspace {
 
 /// Returns the briefing, which is everything that launching an agent needs from the store, in a
 /// single request.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GetBriefing;
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct GetBriefing {
+    /// The files that the agent gets in another way, so that their imported notes are left out.
+    pub known_files: Vec<String>,
+}
 
 /// The result of [`GetBriefing`].
 #[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Briefing {
     pub role: Option<Role>,
     pub catalog: SkillCatalog,
     /// The pinned notes, followed by the newest of the others.
     pub notes: Vec<Memory>,
+    pub instructions: Vec<Instructions>,
+    pub mcp_servers: Vec<ActiveServer>,
     /// The earlier workspaces of the caller's folder that still have notes, skills or a role.
-    #[serde(default)]
     pub unmerged_workspaces: Vec<WorkspaceSummary>,
 }
 
@@ -59,20 +68,32 @@ impl Op for GetBriefing {
     const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = Briefing;
 
+    /// In an outage, the briefing that was fetched for another agent is far better than none.
+    fn cache_key(&self) -> Result<String> {
+        Ok(String::new())
+    }
+
     async fn run(self, cx: &OpContext<'_>) -> Result<Briefing> {
         let mut db = cx.store.read().await?;
         let role = effective_role(&mut db, cx).await?;
         let role_name = role.as_ref().map(|role| &role.name);
         let catalog = enabled::catalog(&mut db, cx, role_name).await?;
-        let notes = pinned_and_newest_notes(&mut db, cx).await?;
+        let notes = pinned_and_newest_notes(&mut db, cx, self.known_files).await?;
+        let instructions = instructions::list(&mut db, cx).await?;
+        let mcp_servers = mcp_servers::list(&mut db, cx, role_name).await?;
         let unmerged_workspaces = merge::unmerged_workspaces(&mut db, cx).await?;
-        Ok(Briefing { role, catalog, notes, unmerged_workspaces })
+        Ok(Briefing { role, catalog, notes, instructions, mcp_servers, unmerged_workspaces })
     }
 }
 
 /// Returns up to [`brief::MAX_NOTES`] pinned notes, followed by up to as many of the newest others.
-async fn pinned_and_newest_notes(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<Memory>> {
-    let request = ListMemories { limit: Some(brief::MAX_NOTES), ..ListMemories::default() };
+async fn pinned_and_newest_notes(
+    db: &mut Db,
+    cx: &OpContext<'_>,
+    excluded_sources: Vec<String>,
+) -> Result<Vec<Memory>> {
+    let request =
+        ListMemories { limit: Some(brief::MAX_NOTES), excluded_sources, ..ListMemories::default() };
     let mut notes = memory::list(db, cx, &request).await?;
     // Pinned notes are listed first and count towards the limit. If there are any, the others are
     // read with a limit of their own, so that the pinned ones cannot crowd them out.
@@ -167,6 +188,5 @@ impl Op for ListWorkspaces {
 /// Returns the role that the caller has chosen, or else the one assigned to the workspace.
 async fn effective_role(db: &mut Db, cx: &OpContext<'_>) -> Result<Option<Role>> {
     let Some(name) = effective_role_name(db, cx).await? else { return Ok(None) };
-    let role = roles::get(db, &name).await?;
-    Ok(Some(role))
+    roles::find(db, &name).await
 }

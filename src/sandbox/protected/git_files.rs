@@ -41,9 +41,8 @@ pub(super) fn paths_named_in_config(env: &Env, work_tree: &WorkTree) -> BTreeSet
     pending.extend(env.user_home().map(|home| home.join(".gitconfig")));
     let config_dir = xdg_base_dir(env, "XDG_CONFIG_HOME", ".config");
     pending.extend(config_dir.map(|dir| dir.join("git/config")));
-    let resolve = |base_dir: &Path, value: &str| match (value.strip_prefix("~/"), env.user_home()) {
-        (Some(path_in_home), Ok(home)) => home.join(path_in_home),
-        _ => base_dir.join(value),
+    let resolve = |base_dir: &Path, value: &str| {
+        base_dir.join(env.expand_home(value).unwrap_or_else(|_| value.into()))
     };
 
     let mut paths = BTreeSet::new();

@@ -13,7 +13,7 @@ use super::{Db, Dialect};
 use crate::error::{Error, Result};
 
 /// The format to which this release migrates a store, which is the version of its last migration.
-pub const STORE_FORMAT: usize = 3;
+pub const STORE_FORMAT: usize = 4;
 
 /// All migrations in order, starting at version 1. Never change a migration that has been released;
 /// add another instead.
@@ -25,6 +25,7 @@ const MIGRATIONS: [&[Step]; STORE_FORMAT] = [
         Step::Rust(|db| Box::pin(session_columns::fill(db))),
         Step::Sql(include_str!("003-drop-session-json.sql")),
     ],
+    &[Step::Sql(include_str!("004-setup.sql"))],
 ];
 
 /// The statement that creates the table that lists the applied migrations.

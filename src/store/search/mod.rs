@@ -17,12 +17,8 @@ use sqlx::{AssertSqlSafe, Row};
 
 use super::{Db, bulk_query};
 use crate::error::Result;
+use crate::model::bm25::CorpusStats;
 use crate::model::{limits, tokenizer};
-
-/// BM25's term frequency saturation parameter, at the customary value for short passages.
-const BM25_K1: f64 = 0.9;
-/// BM25's length normalization parameter, at the customary value for short passages.
-const BM25_B: f64 = 0.4;
 
 /// The number of documents whose postings for a term share one row. Adding or removing a document
 /// copies the row of each of its terms, so the rows have to stay short.
@@ -200,7 +196,7 @@ pub async fn rank(
         "SELECT shelf, documents, length, next FROM search_shelves WHERE shelf IN (VALUES (?))";
     let rows = bulk_query(db, sql, partitions, |query, partition| query.bind(partition.0)).await?;
     let mut scores = ScoresByPartition::new();
-    let mut corpus = CorpusStats { document_count: 0.0, total_length: 0.0 };
+    let mut corpus = CorpusStats::default();
     for row in rows {
         corpus.document_count += row.try_get::<i64, _>(1)? as f64;
         corpus.total_length += row.try_get::<i64, _>(2)? as f64;
@@ -215,13 +211,6 @@ pub async fn rank(
         add_term_scores(&mut scores, postings, &corpus);
     }
     top_document_ids(db, &scores, limit as usize).await
-}
-
-/// The totals over all partitions in a search.
-struct CorpusStats {
-    document_count: f64,
-    /// The number of terms in all documents together.
-    total_length: f64,
 }
 
 /// Returns the id of each partition together with its postings for `term`.
@@ -251,20 +240,13 @@ fn add_term_scores(
     postings_by_partition: Vec<(i64, Vec<Posting>)>,
     corpus: &CorpusStats,
 ) {
-    let document_frequency =
-        postings_by_partition.iter().map(|(_, postings)| postings.len()).sum::<usize>() as f64;
-    let inverse_document_frequency =
-        ((corpus.document_count - document_frequency + 0.5) / (document_frequency + 0.5)).ln_1p();
+    let document_frequency = postings_by_partition.iter().map(|(_, postings)| postings.len()).sum();
+    let weight = corpus.term_weight(document_frequency);
     for (partition_id, postings) in postings_by_partition {
         let partition_scores = scores.entry(partition_id).or_default();
         for posting in postings {
-            let occurrences = posting.occurrences as f64;
-            // This is `BM25_B` times the document's length relative to the mean length.
-            let length_penalty = BM25_B * posting.document_length as f64 * corpus.document_count
-                / corpus.total_length;
-            let damping = BM25_K1 * (1.0 - BM25_B + length_penalty);
             if let Some(score) = partition_scores.get_mut(posting.document_number) {
-                *score += inverse_document_frequency * occurrences / (occurrences + damping);
+                *score += corpus.score(weight, posting.occurrences, posting.document_length);
             }
         }
     }

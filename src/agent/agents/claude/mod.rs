@@ -2,6 +2,7 @@
 //!
 //! The flags point to files in an overlay, which is a generated directory in our cache.
 
+mod setup;
 mod transcript;
 
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use crate::agent::driver::{Driver, LiveUsage};
-use crate::agent::native_config::NativeConfig;
+use crate::agent::native_config::{NativeConfig, build_other_mcp_entry};
 use crate::agent::options::{DriverOptions, ThinkingLevel};
 use crate::agent::probe::{Framing, Probe, array_items};
 use crate::agent::protocol::StreamJson;
@@ -78,6 +79,7 @@ pub static AGENT: Agent = Agent {
         needs_registration: false,
         sync_home: None,
     },
+    native_setup: setup::SETUP,
     state: AgentState {
         locate: locate_state,
         project_settings: &[".claude/settings.json", ".claude/settings.local.json"],
@@ -124,9 +126,8 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
     let workspace_prompt = launch.prompt_without_plugin_skills();
     let prompt = brief::join_sections([workspace_prompt.as_str(), &user_prompt]);
 
-    let server = &launch.mcp_server;
-    let mcp_entry = build_mcp_entry(&server.command, &server.args);
-    let mcp_config = json!({"mcpServers": {server.name: mcp_entry}});
+    let mcp_config =
+        json!({"mcpServers": launch.mcp_entries(build_mcp_entry, build_other_mcp_entry)});
     let files = SkillFiles::default()
         .with_file("prompt.md", prompt)
         .with_file("mcp.json", mcp_config.to_string());
@@ -145,7 +146,8 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
     // By default a resumed conversation keeps its first system prompt, and so would miss the role.
     let is_resuming =
         args.has_any(&["--continue", "--resume", "--from-pr"]) || args.has_short_flag(&['c', 'r']);
-    let has_role_or_persona = !launch.role_instructions.is_empty() || !launch.persona.is_empty();
+    let has_role_or_persona =
+        !launch.standing_instructions.is_empty() || !launch.persona.is_empty();
     if is_resuming && has_role_or_persona && !args.has_any(&[PROMPT_SNAPSHOT_FLAG]) {
         extra_args.push(format!("{PROMPT_SNAPSHOT_FLAG}=off"));
     }
@@ -208,7 +210,7 @@ fn remove_harmless_keys(path: &Path, settings: &mut ConfigEntry) {
 
 /// Returns the permission rules for the tool calls that Claude Code may make without asking.
 fn allowed_tools(launch: &LaunchContext<'_>) -> Result<Vec<String>> {
-    let server_name = launch.mcp_server.name;
+    let server_name = &launch.mcp_server.name;
     let mut rules =
         Vec::from(tool_names::PRE_APPROVED.map(|tool| format!("mcp__{server_name}__{tool}")));
     // The files that a skill refers to are in an overlay, which is outside the working directory.

@@ -8,6 +8,7 @@ use toml_edit::{Array, Value};
 
 use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
+use crate::agent::native_setup::{NativeSetup, SHARED_SKILLS_DIR, SetupPaths};
 use crate::agent::protocol::CodexAppServer;
 use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
@@ -65,6 +66,23 @@ pub static AGENT: Agent = Agent {
         needs_registration: false,
         sync_home: None,
     },
+    native_setup: NativeSetup {
+        user_paths: |env| {
+            let paths = SetupPaths::new(
+                &config::home_dir(env)?,
+                &INSTRUCTION_FILES,
+                &["skills"],
+                &["prompts"],
+            );
+            paths.with_first_instructions_only().with_shared_skills(env)
+        },
+        project_paths: |_, dir| {
+            SetupPaths::new(dir, &INSTRUCTION_FILES, &[SHARED_SKILLS_DIR], &[])
+                .with_first_instructions_only()
+        },
+        follows_imports: false,
+        skill_keys: &[],
+    },
     state: AgentState {
         locate: |env| Ok(StatePaths::new(config::home_dir(env)?, &USER_SETTINGS)),
         project_settings: &[".codex/hooks.json", ".codex/rules"],
@@ -83,6 +101,11 @@ pub static AGENT: Agent = Agent {
         read: probes::read_usage,
     }),
 };
+
+/// The files of instructions in one folder, of which Codex reads the first that exists.
+const INSTRUCTION_FILES: [&str; 2] = ["AGENTS.override.md", "AGENTS.md"];
+/// The time that a third-party server has to start. Its first start may have to download it.
+const SERVER_START_SECONDS: i64 = 60;
 
 /// The entries of Codex's folder that say what it runs, or what it is told.
 const USER_SETTINGS: [&str; 8] = [
@@ -138,6 +161,7 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
     let overlay = (launch.publish_overlay)(files)?;
     let instructions_file = format!("{}/instructions.md", fs::path_to_str(&overlay)?);
     overrides.extend(mcp_server_overrides(&launch.mcp_server, &instructions_file));
+    overrides.extend(launch.other_servers.iter().flat_map(other_server_overrides));
 
     let extra_args = overrides.into_iter().flat_map(|assignment| ["-c".to_owned(), assignment]);
     Ok(Invocation::new(extra_args, args))
@@ -162,6 +186,20 @@ fn mcp_server_overrides(server: &McpServerConfig, instructions_file: &str) -> Ve
         overrides.push(setting(&format!("tools.{tool}.approval_mode"), "approve".into()));
     }
     overrides
+}
+
+/// Returns the `key=value` overrides that add a third-party MCP server.
+fn other_server_overrides(server: &McpServerConfig) -> Vec<String> {
+    let setting = |key: &str, value: Value| format!("mcp_servers.{}.{key}={value}", server.name);
+    if let Some(url) = &server.url {
+        return vec![setting("url", url.into())];
+    }
+    vec![
+        setting("command", Value::from(&server.command)),
+        setting("args", Value::from_iter(&server.args)),
+        setting("env_vars", Value::from_iter(&server.forwarded_env_vars)),
+        setting("startup_timeout_sec", SERVER_START_SECONDS.into()),
+    ]
 }
 
 /// Builds our MCP server's config entry. Codex gives a server only the environment variables that

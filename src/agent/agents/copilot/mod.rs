@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use crate::agent::driver::{Driver, LiveUsage};
-use crate::agent::native_config::NativeConfig;
+use crate::agent::native_config::{NativeConfig, build_other_mcp_entry};
+use crate::agent::native_setup::{NativeSetup, SHARED_SKILLS_DIR, SetupPaths};
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe, array_items};
 use crate::agent::protocol::{Acp, AcpDialect, TokenReports, reclassify_trailing_error};
@@ -77,6 +78,24 @@ pub static AGENT: Agent = Agent {
         build_mcp_entry,
         needs_registration: false,
         sync_home: None,
+    },
+    native_setup: NativeSetup {
+        user_paths: |env| {
+            SetupPaths::new(&home_dir(env)?, &["copilot-instructions.md"], &["skills"], &[])
+                .with_shared_skills(env)
+        },
+        project_paths: |_, dir| {
+            let instructions =
+                [".github/copilot-instructions.md", "AGENTS.md", "CLAUDE.md", "GEMINI.md"];
+            SetupPaths::new(
+                dir,
+                &instructions,
+                &[".github/skills", ".claude/skills", SHARED_SKILLS_DIR],
+                &[],
+            )
+        },
+        follows_imports: true,
+        skill_keys: &["argument-hint", "user-invocable"],
     },
     state: AgentState {
         locate: locate_state,
@@ -155,8 +174,8 @@ const READY_SCREEN_TEXT: &str = "/ commands";
 
 fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invocation> {
     let server = &launch.mcp_server;
-    let mcp_entry = build_mcp_entry(&server.command, &server.args);
-    let mcp_config = json!({"mcpServers": {server.name: mcp_entry}});
+    let mcp_config =
+        json!({"mcpServers": launch.mcp_entries(build_mcp_entry, build_other_mcp_entry)});
     let prompt = brief::escape_imports(&launch.prompt_without_plugin_skills());
     let files = SkillFiles::default()
         .with_file("mcp.json", mcp_config.to_string())

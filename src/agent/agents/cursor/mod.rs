@@ -5,17 +5,18 @@
 
 mod transcript;
 
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::{NativeConfig, default_mcp_entry};
+use crate::agent::native_setup::{NativeSetup, SetupPaths};
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, shows_prompt};
 use crate::agent::protocol::{Acp, reclassify_trailing_error};
 use crate::agent::state::{AgentState, StatePaths};
 use crate::agent::{
-    Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, PLUGIN_NAME,
-    UsageSource,
+    Agent, AgentArgs, Invocation, LaunchContext, McpServerConfig, ModelSource, ModelSourceKind,
+    PLUGIN_NAME, UsageSource,
 };
 use crate::error::Result;
 use crate::model::event::TurnOutcome;
@@ -65,6 +66,21 @@ pub static AGENT: Agent = Agent {
         needs_registration: false,
         sync_home: None,
     },
+    native_setup: NativeSetup {
+        user_paths: |env| {
+            Ok(SetupPaths::new(&env.user_home()?.join(".cursor"), &[], &["skills"], &["commands"]))
+        },
+        project_paths: |_, dir| {
+            SetupPaths::new(
+                dir,
+                &["AGENTS.md", "CLAUDE.md"],
+                &[".cursor/skills"],
+                &[".cursor/commands"],
+            )
+        },
+        follows_imports: false,
+        skill_keys: &[],
+    },
     state: AgentState {
         locate: |env| {
             let settings = ["commands", "hooks", "hooks.json", "mcp.json", "rules", "skills"];
@@ -97,8 +113,9 @@ fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invoc
 fn build_acp_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Invocation {
     let mut invocation = Invocation::new([], args);
     invocation.preface = Some(brief::escape_imports(&launch.prompt_with_skills()));
+    invocation.mcp_servers = launch.other_servers.to_vec();
     if !(launch.is_mcp_registered)() {
-        invocation.mcp_server = Some(launch.mcp_server.clone());
+        invocation.mcp_servers.insert(0, launch.mcp_server.clone());
     }
     invocation
 }
@@ -115,12 +132,14 @@ fn build_plugin_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Resul
     );
     let mut manifest = json!({"name": PLUGIN_NAME});
     let mut files = SkillFiles::default().with_file("rules/cyborgy.mdc", rule);
+    let mut mcp_entries = launch.mcp_entries(default_mcp_entry, build_other_mcp_entry);
     // Cursor renames the servers that come from a plugin. If our server is already in Cursor's
     // config, adding the server to the plugin would start a second copy.
-    if !(launch.is_mcp_registered)() {
-        let server = &launch.mcp_server;
-        let mcp_entry = default_mcp_entry(&server.command, &server.args);
-        let mcp_config = json!({"mcpServers": {server.name: mcp_entry}});
+    if (launch.is_mcp_registered)() {
+        mcp_entries.remove(&launch.mcp_server.name);
+    }
+    if !mcp_entries.is_empty() {
+        let mcp_config = json!({"mcpServers": mcp_entries});
         files = files.with_file(".mcp.json", mcp_config.to_string());
         manifest["mcpServers"] = "./.mcp.json".into();
     }
@@ -193,4 +212,14 @@ fn parse_usage_screen(screen: &str) -> Vec<QuotaWindow> {
         .filter(|line| !line.to_lowercase().contains("context"))
         .filter_map(|line| QuotaWindow::parse_screen_line(line, bare_means_used))
         .collect()
+}
+
+/// Returns the entry for a third-party MCP server, with the variables that Cursor has to pass on.
+fn build_other_mcp_entry(server: &McpServerConfig) -> Value {
+    if let Some(url) = &server.url {
+        return json!({"url": url});
+    }
+    let reference = |name: &String| (name.clone(), format!("${{env:{name}}}").into());
+    let env_vars: Map<_, _> = server.forwarded_env_vars.iter().map(reference).collect();
+    json!({"command": server.command, "args": server.args, "env": env_vars})
 }

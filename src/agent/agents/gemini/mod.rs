@@ -13,13 +13,14 @@ use serde_json::{Map, Value, json};
 
 use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
+use crate::agent::native_setup::{NativeSetup, SetupPaths};
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, array_items};
 use crate::agent::protocol::{Acp, AcpDialect, TokenReports};
 use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
-    Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, PLUGIN_NAME,
-    UsageSource,
+    Agent, AgentArgs, Invocation, LaunchContext, McpServerConfig, ModelSource, ModelSourceKind,
+    PLUGIN_NAME, UsageSource,
 };
 use crate::error::{Error, Result};
 use crate::model::model_catalog::Model;
@@ -69,6 +70,17 @@ pub static AGENT: Agent = Agent {
         needs_registration: false,
         sync_home: Some(home::sync_to_real_home),
     },
+    native_setup: NativeSetup {
+        user_paths: |env| {
+            let dir = home::real_home(env)?.join(".gemini");
+            SetupPaths::new(&dir, &["GEMINI.md"], &["skills"], &["commands"])
+                .with_shared_skills(env)
+        },
+        // Gemini loads a project's skills only if it trusts the project, so they are not counted on.
+        project_paths: |_, dir| SetupPaths::new(dir, &["GEMINI.md"], &[], &[]),
+        follows_imports: true,
+        skill_keys: &[],
+    },
     state: AgentState {
         locate: |env| {
             Ok(StatePaths::new(home::real_home(env)?.join(".gemini"), &home::USER_SETTINGS))
@@ -95,7 +107,7 @@ const EXTENSIONS_FLAGS: [&str; 2] = ["-e", "--extensions"];
 fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
     let real_home = home::real_home(launch.env)?;
     let user_settings = read_settings(&real_home)?;
-    let imported_text = imports::read_global_imports(&real_home, &user_settings);
+    let imported_text = imports::read_global_imports(launch.env, &real_home, &user_settings);
     let workspace_prompt = launch.prompt_without_plugin_skills();
     let prompt = brief::join_sections([imported_text.as_str(), &workspace_prompt]);
     let files = SkillFiles::default()
@@ -132,16 +144,11 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
     Ok(invocation.with_env_var(home::HOME_ENV_VAR, substitute_home))
 }
 
-/// Returns the manifest of our extension, which starts our MCP server and names the prompt file.
+/// Returns the manifest of our extension, which starts the MCP servers and names the prompt file.
 fn extension_manifest(launch: &LaunchContext<'_>) -> Value {
-    let server = &launch.mcp_server;
-    // Gemini withholds variables whose names look secret from an MCP server, unless the server's
-    // entry asks for them.
-    let mut env_vars = Map::new();
-    for name in &server.forwarded_env_vars {
-        env_vars.insert(name.clone(), env_var_reference(name).into());
-    }
-    let mcp_entry = json!({"command": server.command, "args": server.args, "env": env_vars});
+    let servers = [&launch.mcp_server].into_iter().chain(launch.other_servers);
+    let mcp_entries: Map<_, _> =
+        servers.map(|server| (server.name.clone(), extension_mcp_entry(server))).collect();
 
     // When our driver runs Gemini, nobody is there to answer its questions or to approve its plans.
     let excluded_tools: &[&str] =
@@ -151,8 +158,21 @@ fn extension_manifest(launch: &LaunchContext<'_>) -> Value {
         "excludeTools": excluded_tools,
         "version": "1.0.0",
         "contextFileName": "GEMINI.md",
-        "mcpServers": {server.name: mcp_entry},
+        "mcpServers": mcp_entries,
     })
+}
+
+fn extension_mcp_entry(server: &McpServerConfig) -> Value {
+    if let Some(url) = &server.url {
+        return json!({"httpUrl": url});
+    }
+    // Gemini withholds variables whose names look secret from an MCP server, unless the server's
+    // entry asks for them.
+    let mut env_vars = Map::new();
+    for name in &server.forwarded_env_vars {
+        env_vars.insert(name.clone(), env_var_reference(name).into());
+    }
+    json!({"command": server.command, "args": server.args, "env": env_vars})
 }
 
 /// Builds our MCP server's config entry. Gemini withholds the token's variable from the server
@@ -175,7 +195,7 @@ fn read_settings(base_dir: &Path) -> Result<Value> {
 /// Returns the text of a policy file that allows our pre-approved tools and our skills. A headless
 /// Gemini hides any tool that would need approval.
 fn approval_policy(launch: &LaunchContext<'_>) -> String {
-    let server_name = launch.mcp_server.name;
+    let server_name = &launch.mcp_server.name;
     let tool_list = json!(tool_names::PRE_APPROVED);
     let mut policy = allow_rule(&format!("mcpName = \"{server_name}\"\ntoolName = {tool_list}"));
 

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
+use crate::agent::native_setup::{NativeSetup, SHARED_SKILLS_DIR, SetupPaths};
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe};
 use crate::agent::protocol::{Acp, AcpDialect, TokenReports, permission_response};
@@ -88,6 +89,24 @@ pub static AGENT: Agent = Agent {
         build_mcp_entry,
         needs_registration: true,
         sync_home: None,
+    },
+    native_setup: NativeSetup {
+        user_paths: |env| {
+            let own = SetupPaths::new(&home_dir(env)?, &["AGENTS.md"], &["skills"], &["commands"]);
+            let claude_dir = env.user_home()?.join(".claude");
+            own.and(SetupPaths::new(&claude_dir, &["CLAUDE.md"], &["skills"], &["commands"]))
+                .with_shared_skills(env)
+        },
+        project_paths: |_, dir| {
+            SetupPaths::new(
+                dir,
+                &["AGENTS.md", "CLAUDE.md"],
+                &[".grok/skills", ".claude/skills", SHARED_SKILLS_DIR],
+                &[],
+            )
+        },
+        follows_imports: false,
+        skill_keys: &[],
     },
     state: AgentState {
         locate: |env| {

@@ -7,12 +7,13 @@
 mod permissions;
 mod transcript;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 
 use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
+use crate::agent::native_setup::{NativeSetup, SHARED_SKILLS_DIR, SetupPaths};
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, array_items};
 use crate::agent::protocol::{Acp, AcpDialect};
@@ -81,6 +82,20 @@ pub static AGENT: Agent = Agent {
         needs_registration: false,
         sync_home: None,
     },
+    native_setup: NativeSetup {
+        user_paths: user_setup_paths,
+        project_paths: |env, dir| {
+            let own = SetupPaths::new(
+                dir,
+                &["AGENTS.md"],
+                &[".opencode/skills", SHARED_SKILLS_DIR],
+                &[".opencode/commands"],
+            );
+            own.and(claude_paths(env, dir, "CLAUDE.md")).with_first_instructions_only()
+        },
+        follows_imports: false,
+        skill_keys: &[],
+    },
     state: AgentState {
         locate: locate_state,
         project_settings: &[
@@ -108,6 +123,7 @@ pub static AGENT: Agent = Agent {
 const CONFIG_FILES: [&str; 2] = ["opencode.jsonc", "opencode.json"];
 /// The variable that holds inline JSON config, which takes precedence over the config files.
 const INLINE_CONFIG_ENV_VAR: &str = "OPENCODE_CONFIG_CONTENT";
+const DISABLE_CLAUDE_ENV_VAR: &str = "OPENCODE_DISABLE_CLAUDE_CODE";
 
 /// Adds our settings to the inline config, and keeps whatever the user has already put there.
 fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invocation> {
@@ -123,21 +139,24 @@ fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invoc
 
     let server = &launch.mcp_server;
     if let Some(servers) = config.entry("mcp").or_insert(json!({})).as_object_mut() {
-        servers.insert(server.name.to_owned(), build_mcp_entry(&server.command, &server.args));
+        servers.extend(launch.mcp_entries(build_mcp_entry, |other| match &other.url {
+            Some(url) => json!({"type": "remote", "url": url}),
+            None => build_mcp_entry(&other.command, &other.args),
+        }));
     }
 
     let layers = permissions::user_config_layers(launch, &config)?;
     permissions::allow_external_dir(&mut config, &layers, fs::path_to_str(launch.overlays_dir)?);
     if let Some(options) = launch.driver_options {
         if options.approval == ApprovalPolicy::Ask {
-            permissions::require_tool_approval(&mut config, &layers, server.name)?;
+            permissions::require_tool_approval(&mut config, &layers, launch)?;
         }
         // Under our driver, OpenCode takes its model only from its config.
         if let Some(model_id) = qualified_model_id(&options.model) {
             config.insert("model".to_owned(), model_id.into());
         }
     } else {
-        permissions::require_approval_for_network_tools(&mut config, &layers, server.name);
+        permissions::require_approval_for_network_tools(&mut config, &layers, &server.name);
     }
 
     let config_json = Value::Object(config).to_string();
@@ -211,4 +230,30 @@ fn locate_state(env: &Env) -> Result<StatePaths> {
         .with_dir(data_dir(env)?)
         .with_dir(xdg_base_dir(env, "XDG_STATE_HOME", ".local/state")?.join("opencode"))
         .with_dir(xdg_base_dir(env, "XDG_CACHE_HOME", ".cache")?.join("opencode")))
+}
+
+fn user_setup_paths(env: &Env) -> Result<SetupPaths> {
+    let own = SetupPaths::new(
+        &config_dir(env)?,
+        &["AGENTS.md"],
+        &["skill", "skills"],
+        &["command", "commands"],
+    );
+    let paths = own.and(claude_paths(env, env.user_home()?, ".claude/CLAUDE.md"));
+    paths.with_first_instructions_only().with_shared_skills(env)
+}
+
+/// Returns the files of Claude Code in `dir` that OpenCode reads too, unless the user has stopped that.
+fn claude_paths(env: &Env, dir: &Path, instructions: &str) -> SetupPaths {
+    let unless_disabled = |suffix: &str, name| {
+        let variables =
+            [DISABLE_CLAUDE_ENV_VAR.to_owned(), format!("{DISABLE_CLAUDE_ENV_VAR}{suffix}")];
+        Vec::from_iter(variables.iter().all(|variable| env.var(variable).is_none()).then_some(name))
+    };
+    SetupPaths::new(
+        dir,
+        &unless_disabled("_PROMPT", instructions),
+        &unless_disabled("_SKILLS", ".claude/skills"),
+        &[],
+    )
 }

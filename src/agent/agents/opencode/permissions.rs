@@ -95,14 +95,14 @@ fn has_rule_to_keep(permissions: &Value, tool_name: &str, server_name: &str) -> 
     })
 }
 
-/// Makes OpenCode ask before it runs a command, edits a file or uses the network, by turning a
-/// general "allow" into "ask". The user's denials and specific patterns stay in force.
+/// Makes OpenCode ask before it runs a command, edits a file, uses the network or calls a third-party
+/// server, by turning a general "allow" into "ask". The user's denials and specific patterns stay in force.
 ///
 /// Fails if the OpenCode agent that will run is itself set to allow everything.
 pub fn require_tool_approval(
     config: &mut JsonObject,
     layers: &[Value],
-    server_name: &str,
+    launch: &LaunchContext<'_>,
 ) -> Result<()> {
     let configured_agent = layers.iter().rev().find_map(|layer| layer["default_agent"].as_str());
     let agent = configured_agent.unwrap_or(DEFAULT_AGENT);
@@ -123,8 +123,10 @@ pub fn require_tool_approval(
 
     let overrides = ensure_object(config, &["agent", agent, "permission"]);
     let builtin_tools = ["bash", "edit", "webfetch"].map(str::to_owned);
-    let network_tools = NETWORK_TOOLS.map(|tool| format!("{server_name}_{tool}"));
-    for tool in builtin_tools.into_iter().chain(network_tools) {
+    let network_tools = NETWORK_TOOLS.map(|tool| format!("{}_{tool}", launch.mcp_server.name));
+    let other_servers_tools =
+        launch.other_servers.iter().map(|server| format!("{}_*", server.name));
+    for tool in builtin_tools.into_iter().chain(network_tools).chain(other_servers_tools) {
         let user_patterns =
             merge_patterns(all_permissions.iter().map(|permissions| &permissions[&tool]));
         overrides.insert(tool, rules_requiring_approval(user_patterns, is_denied_by_default));

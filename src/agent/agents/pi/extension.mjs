@@ -1,4 +1,4 @@
-// A PI extension that adds our prompt, our MCP server and approval checks. It reads its settings
+// A PI extension that adds our prompt, the MCP servers and approval checks. It reads its settings
 // from launch.json, which the wrapper writes beside this file.
 
 import { spawn } from "node:child_process";
@@ -8,7 +8,8 @@ import { join } from "node:path";
 /**
  * @typedef {object} LaunchConfig The contents of launch.json.
  * @property {string} name The name of our MCP server.
- * @property {McpServer} server The command that starts our MCP server.
+ * @property {Record<string, McpServer>} servers The commands that start our MCP server and the
+ *   third-party ones, by name.
  * @property {string} prompt The text to append to the system prompt.
  * @property {string | null} restoreAppendFrom PI's config directory, if the wrapper passed a flag
  *   that makes PI ignore the user's APPEND_SYSTEM.md.
@@ -21,6 +22,7 @@ import { join } from "node:path";
  * @typedef {{ command: string, args: string[] }} McpServer
  * @typedef {{ name: string, description: string, inputSchema: object }} McpTool
  * @typedef {{ content: { type: "text", text: string }[], isError?: boolean }} McpToolResult
+ * @typedef {{ tools: McpTool[], nextCursor?: string }} McpToolPage
  * @typedef {{ systemPrompt: string, toolName: string, input: Record<string, unknown> }} PiEvent
  */
 
@@ -49,8 +51,9 @@ const APPROVAL_MARKER = "cyborgy-approval";
 const READ_ONLY_TOOLS = ["read", "grep", "find", "ls"];
 const DENIED_MESSAGE = "The user did not allow this.";
 
-const INITIALIZE_REQUEST_ID = 1;
-const MAIN_REQUEST_ID = 2;
+/** The time after which a server that has not listed its tools is left out. */
+const START_TIMEOUT_MS = 60_000;
+const METHOD_NOT_FOUND = -32601;
 
 /**
  * Sets up the extension. PI calls this when it loads the file.
@@ -77,11 +80,14 @@ export default async function (pi) {
     requireApprovalForNetworkTools(pi, launch);
   }
 
-  if (pi.registerMcpServer) {
-    pi.registerMcpServer(launch.name, launch.server);
-  } else {
-    await registerMcpTools(pi, launch);
-  }
+  const registrations = Object.entries(launch.servers).map(async ([name, server]) => {
+    if (pi.registerMcpServer) return pi.registerMcpServer(name, server);
+    // One server that fails must not take the others, or the approval checks, with it.
+    await registerMcpTools(pi, name, server).catch((error) => {
+      console.error(`The MCP server ${name} did not start: ${error.message}`);
+    });
+  });
+  await Promise.all(registrations);
 }
 
 /**
@@ -151,14 +157,17 @@ function mcpToolName(serverName, tool) {
 }
 
 /**
- * Registers the MCP server's tools one by one, for a version of PI that does not support MCP. The
+ * Registers an MCP server's tools one by one, for a version of PI that does not support MCP. The
  * tools get the names that a newer PI would give them.
  * @param {PiApi} pi
- * @param {LaunchConfig} launch
+ * @param {string} serverName
+ * @param {McpServer} server
  */
-async function registerMcpTools(pi, { name: serverName, server }) {
-  /** @type {{ tools: McpTool[] }} */
-  const { tools } = await sendMcpRequest(server, "tools/list", {});
+async function registerMcpTools(pi, serverName, server) {
+  const client = new McpClient(server);
+  pi.on("session_shutdown", () => client.close());
+  const timer = setTimeout(() => client.close(), START_TIMEOUT_MS);
+  const tools = await client.start().finally(() => clearTimeout(timer));
   for (const tool of tools) {
     pi.registerTool({
       name: mcpToolName(serverName, tool.name),
@@ -169,7 +178,7 @@ async function registerMcpTools(pi, { name: serverName, server }) {
       execute: async (_callId, input) => {
         const params = { name: tool.name, arguments: input };
         /** @type {McpToolResult} */
-        const { content, isError } = await sendMcpRequest(server, "tools/call", params);
+        const { content, isError } = await client.request("tools/call", params);
         if (isError) throw new Error(content.map((part) => part.text).join("\n"));
         return { content, details: {} };
       },
@@ -177,50 +186,119 @@ async function registerMcpTools(pi, { name: serverName, server }) {
   }
 }
 
-/**
- * Starts the MCP server, sends it one request, and returns the result. Starting the server takes
- * only milliseconds, and doing so for each request leaves no process to shut down later.
- * @template Result
- * @param {McpServer} server
- * @param {string} method
- * @param {object} params
- * @returns {Promise<Result>}
- */
-function sendMcpRequest({ command, args }, method, params) {
-  const initializeParams = {
-    protocolVersion: "2025-11-25",
-    capabilities: {},
-    clientInfo: { name: "pi", version: "0" },
-  };
-  const messages = [
-    { id: INITIALIZE_REQUEST_ID, method: "initialize", params: initializeParams },
-    { method: "notifications/initialized" },
-    { id: MAIN_REQUEST_ID, method, params },
-  ];
-  return new Promise((resolve, reject) => {
-    const child = spawn(command, args, { stdio: ["pipe", "pipe", "ignore"] });
-    child.on("error", reject);
-    child.on("close", (code) => reject(new Error(`${command} exited with code ${code}`)));
-    child.stdin.on("error", reject);
-    const requestLines = messages.map(
-      (message) => `${JSON.stringify({ jsonrpc: "2.0", ...message })}\n`,
-    );
-    child.stdin.write(requestLines.join(""));
+/** A connection to an MCP server over its stdin and stdout. */
+class McpClient {
+  /** @type {Map<number, { resolve: (result: any) => void, reject: (error: Error) => void }>} */
+  #pending = new Map();
+  #lastId = 0;
+  #partialLine = "";
+  /** @type {Error | undefined} */
+  #failure;
+  #child;
 
-    let partialLine = "";
-    child.stdout.setEncoding("utf8").on("data", (/** @type {string} */ chunk) => {
-      // Node's readline module would also split a line at a U+2028 inside a note.
-      const lines = (partialLine + chunk).split("\n");
-      partialLine = lines.pop() ?? "";
-      const received = lines.map((line) => JSON.parse(line));
-      const response = received.find((message) => message.id === MAIN_REQUEST_ID);
-      if (!response) return;
-      child.stdin.end();
-      if (response.error) {
-        reject(new Error(response.error.message));
-      } else {
-        resolve(response.result);
-      }
+  /** @param {McpServer} server */
+  constructor({ command, args }) {
+    this.#child = spawn(command, args, { stdio: ["pipe", "pipe", "ignore"] });
+    this.#child.on("error", (error) => this.#fail(error));
+    this.#child.on("close", (code) => this.#fail(new Error(`it exited with code ${code}`)));
+    this.#child.stdin.on("error", (error) => this.#fail(error));
+    this.#child.stdout.setEncoding("utf8").on("data", (chunk) => this.#receive(String(chunk)));
+    this.#child.unref();
+  }
+
+  /** Opens the connection, and returns the server's tools. */
+  async start() {
+    const clientInfo = { name: "pi", version: "0" };
+    await this.request("initialize", { protocolVersion: "2025-11-25", capabilities: {}, clientInfo });
+    this.#send({ method: "notifications/initialized" });
+    const tools = [];
+    /** @type {string | undefined} */
+    let cursor;
+    do {
+      /** @type {McpToolPage} */
+      const page = await this.request("tools/list", { cursor });
+      tools.push(...page.tools);
+      cursor = page.nextCursor;
+    } while (cursor);
+    return tools;
+  }
+
+  /**
+   * Sends a request, and returns its result.
+   * @template Result
+   * @param {string} method
+   * @param {object} params
+   * @returns {Promise<Result>}
+   */
+  request(method, params) {
+    return new Promise((resolve, reject) => {
+      if (this.#failure) return reject(this.#failure);
+      this.#lastId += 1;
+      this.#pending.set(this.#lastId, { resolve, reject });
+      this.#keepAliveWhilePending();
+      this.#send({ id: this.#lastId, method, params });
     });
-  });
+  }
+
+  close() {
+    this.#fail(new Error("its connection is closed"));
+    this.#child.stdin.end();
+    this.#child.kill();
+  }
+
+  /** @param {object} message */
+  #send(message) {
+    this.#child.stdin.write(`${JSON.stringify({ jsonrpc: "2.0", ...message })}\n`);
+  }
+
+  /** @param {string} chunk */
+  #receive(chunk) {
+    // Node's readline module would also split a line at a U+2028 inside a note.
+    const lines = (this.#partialLine + chunk).split("\n");
+    this.#partialLine = lines.pop() ?? "";
+    for (const line of lines) {
+      const { id, method, result, error } = parseMessage(line);
+      if (method && id !== undefined) {
+        const unknown = { error: { code: METHOD_NOT_FOUND, message: "Method not found" } };
+        this.#send({ id, ...(method === "ping" ? { result: {} } : unknown) });
+      } else if (error) {
+        this.#pending.get(id)?.reject(new Error(error.message));
+        this.#pending.delete(id);
+      } else {
+        this.#pending.get(id)?.resolve(result);
+        this.#pending.delete(id);
+      }
+    }
+    this.#keepAliveWhilePending();
+  }
+
+  /** @param {Error} error */
+  #fail(error) {
+    this.#failure ??= error;
+    for (const { reject } of this.#pending.values()) reject(error);
+    this.#pending.clear();
+    this.#keepAliveWhilePending();
+  }
+
+  /** An idle connection must not keep PI from exiting. */
+  #keepAliveWhilePending() {
+    const pipe = /** @type {import("node:net").Socket} */ (this.#child.stdout);
+    if (this.#pending.size > 0) {
+      pipe.ref();
+    } else {
+      pipe.unref();
+    }
+  }
+}
+
+/**
+ * Parses a line of a server's output. Some servers also print their logs there.
+ * @param {string} line
+ */
+function parseMessage(line) {
+  try {
+    return JSON.parse(line) ?? {};
+  } catch {
+    return {};
+  }
 }

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
+use crate::agent::native_setup::{NativeSetup, SetupPaths};
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe, array_items};
 use crate::agent::protocol::PiRpc;
@@ -62,6 +63,19 @@ pub static AGENT: Agent = Agent {
         needs_registration: false,
         sync_home: None,
     },
+    native_setup: NativeSetup {
+        user_paths: |env| {
+            let paths =
+                SetupPaths::new(&config_dir(env)?, &INSTRUCTION_FILES, &["skills"], &["prompts"]);
+            paths.with_first_instructions_only().with_shared_skills(env)
+        },
+        // PI loads a project's skills only if it trusts the project, so they are not counted on.
+        project_paths: |_, dir| {
+            SetupPaths::new(dir, &INSTRUCTION_FILES, &[], &[]).with_first_instructions_only()
+        },
+        follows_imports: false,
+        skill_keys: &[],
+    },
     state: AgentState {
         locate: |env| Ok(StatePaths::new(config_dir(env)?, &USER_SETTINGS)),
         project_settings: &[".pi/extensions", ".pi/settings.json"],
@@ -78,6 +92,8 @@ pub static AGENT: Agent = Agent {
     usage_source: None,
 };
 
+/// The files of instructions in one folder, of which PI reads the first that exists.
+const INSTRUCTION_FILES: [&str; 2] = ["AGENTS.md", "CLAUDE.md"];
 /// The entries of PI's folder that say what it runs, or what it is told.
 const USER_SETTINGS: [&str; 9] = [
     "AGENTS.md",
@@ -128,7 +144,7 @@ fn build_extension_config(launch: &LaunchContext<'_>, args: &AgentArgs) -> Resul
         launch.memory_guide,
         &launch.notes,
         &launch.skill_catalog.truncation_notice(),
-        &launch.role_instructions,
+        &launch.standing_instructions,
     ]);
 
     // `--append-system-prompt` makes PI ignore the user's `APPEND_SYSTEM.md`. If we pass that flag
@@ -143,7 +159,7 @@ fn build_extension_config(launch: &LaunchContext<'_>, args: &AgentArgs) -> Resul
         launch.driver_options.is_some_and(|options| options.approval == ApprovalPolicy::Ask);
     Ok(json!({
         "name": server.name,
-        "server": build_mcp_entry(&server.command, &server.args),
+        "servers": launch.mcp_entries(build_mcp_entry, |other| build_mcp_entry(&other.command, &other.args)),
         "prompt": prompt,
         "restoreAppendFrom": restore_append_from,
         "isDriven": launch.driver_options.is_some(),

@@ -296,14 +296,14 @@ fn forget(args: &ForgetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
             Error::usage("an agent cannot erase the history").hint("ask the user to run this")
         );
     }
-    let mut history = History::open(app)?;
     // What is the last conversation, and what belongs to a workspace, is known only after a sync.
     let needs_sync =
         args.workspace || args.id.as_ref().is_some_and(|id| id.trim().eq_ignore_ascii_case("last"));
-    if needs_sync || (history.is_enabled() && !args.all) {
-        history = open(app, ui)
-            .map_err(|error| error.hint("`forget ID` and `forget --all` always work"))?;
-    }
+    let history = if needs_sync || (History::is_turned_on(app)? && !args.all) {
+        open(app, ui).map_err(|error| error.hint("`forget ID` and `forget --all` always work"))?
+    } else {
+        History::open(app)?
+    };
     let count = match &args.id {
         Some(name) => forget_one(&history, &find(&history, name, app)?, ui)?,
         None if args.workspace => history.forget_matching(&this_workspace(app)?)?,

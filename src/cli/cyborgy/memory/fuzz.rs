@@ -2,8 +2,8 @@
 
 use proptest::prelude::*;
 
-use super::note_file;
 use crate::model::fuzz::mutated;
+use crate::model::note_file;
 
 const NOTE_FILES: [&str; 2] = [
     "# A\nNever:\n- one\n  two\n\n```\ncode\n```\n<!-- c -->\n",

@@ -2,8 +2,7 @@
 
 #[cfg(test)]
 mod fuzz;
-mod import;
-mod note_file;
+pub(super) mod import;
 
 use std::path::Path;
 
@@ -20,6 +19,7 @@ use crate::model::{limits, text};
 use crate::ops::memory::{
     EditMemory, ForgetMemory, ListMemories, PurgeMemory, Recall, Remember, RestoreMemory,
 };
+use crate::project::Project;
 use crate::sys::fs;
 
 /// The length at which the text of a note is truncated in a table.
@@ -172,13 +172,15 @@ async fn add(args: AddArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 
 async fn search(args: SearchArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let SearchArgs { query, limit, format } = args;
-    let memories = app.call(Recall { query: query.join(" "), limit }).await?;
+    let project = Project::find(app, app.env.cwd()?)?;
+    let memories = project.recall(&app.client()?, Recall { query: query.join(" "), limit }).await?;
     ui.show(format, &memories, |memories| print_table(ui, memories, "No note matches."))
 }
 
 async fn list(args: ListArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let ListArgs { scope, forgotten, limit, format } = args;
-    let memories = app.call(ListMemories { scope, forgotten, limit, unpinned: false }).await?;
+    let memories =
+        app.call(ListMemories { scope, forgotten, limit, ..ListMemories::default() }).await?;
     let empty_message = if forgotten {
         "No forgotten notes."
     } else {
@@ -265,6 +267,7 @@ fn format_note(memory: &Memory) -> String {
     for tag in &memory.tags {
         labels.push(format!("#{tag}"));
     }
+    labels.extend(memory.source.iter().map(|source| format!("from {source}")));
 
     let line = text::truncate(&text::one_line(&memory.text), MAX_TABLE_NOTE_CHARS).into_owned();
     if labels.is_empty() {

@@ -13,6 +13,7 @@ use crate::cli::sandbox::SandboxArgs;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::cli::{Exit, cybo_model_or_default, engine_parser, stdin};
 use crate::client::{AppContext, BackendClient};
+use crate::cybo::describe_difference;
 use crate::error::{Error, Result};
 use crate::model::ids::SessionId;
 use crate::model::name::Name;
@@ -24,6 +25,7 @@ use crate::ops::cybos::{self, FindCybo};
 use crate::ops::sessions::{
     AdoptedConversation, ReadEvents, SendTurn, StartSession, TurnOverrides,
 };
+use crate::project::Project;
 use crate::sys::{self, caller, fs};
 
 #[derive(Debug, Args)]
@@ -135,6 +137,9 @@ pub async fn spawn(args: SpawnArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let Some(cybo) = app.call(FindCybo { slug: slug.clone() }).await? else {
         return Err(cybos::not_found_error(&slug));
     };
+    if let Some(warning) = describe_difference(&cybo, app) {
+        ui.warn(warning);
+    }
     let engine = match agent {
         Some(engine) => engine,
         None => Engine::for_cybo(Some(&cybo))?,
@@ -227,12 +232,17 @@ impl NewSessionArgs {
             fallback.check_budget(overrides.budget)?;
         }
         let client = &app.client()?;
+        let role = self.role.clone().or(client.caller.role.clone());
+        let folder = app.env.cwd()?.join(self.turn.dir.clone().unwrap_or_default());
+        let is_in_project_file =
+            |name| Project::find(app, &folder).is_ok_and(|project| project.has_role(name));
         let request = StartSession {
+            is_project_role: role.as_ref().is_some_and(is_in_project_file),
             id: sys::new_id()?.parse()?,
             masked_prompt: prompt.as_deref().and_then(|prompt| masked_copy_if_secret(prompt, app)),
             prompt,
             overrides,
-            role: self.role.clone().or(client.caller.role.clone()),
+            role,
             adopted,
             cybo,
             has_worktree: self.worktree,

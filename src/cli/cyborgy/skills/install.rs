@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
+use super::batch::{MISSING_SOURCE_HINT, SaveBatch};
 use crate::agent::Agent;
-use crate::cli::cyborgy::{agent_parser, project_files};
+use crate::cli::cyborgy::{agent_parser, project_local};
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::{AppContext, BackendClient};
 use crate::error::{Error, ErrorKind, IoContext, Result};
@@ -15,20 +16,14 @@ use crate::model::name::Name;
 use crate::model::skill::{SKILL_MD, Skill};
 use crate::model::source::{SkillSource, SourceRoot, without_credentials};
 use crate::model::text;
-use crate::ops::skills::{
-    EnableSkills, GetSkill, ListSkills, SaveOutcome, SaveSkill, SavedSkill, SkillOrigin,
-};
+use crate::ops::skills::{EnableSkills, GetSkill, ListSkills, SaveOutcome, SavedSkill};
+use crate::project::{LOCK_NAME, Project};
 use crate::skills::{self, MARKER_FILE, SkillTree};
 use crate::sys::fs;
 
-/// The hint for a skill that cannot be fetched from its source.
-const MISSING_SOURCE_HINT: &str = "if the source has moved, install from the new place with \
-                                   `--force`; if it is gone, name the skills to update, or run \
-                                   `cyborgy skills remove NAME --purge`";
-
 #[derive(Debug, Args)]
 pub struct InstallArgs {
-    /// A folder, `URL[#REF]` of a Git repository, `owner/repo[/PATH][#REF]` on GitHub, or the name of a stored skill
+    /// A folder, a slash command's file, `URL[#REF]` of a Git repository, `owner/repo[/PATH][#REF]` on GitHub, or the name of a stored skill
     source: String,
     /// Enable for you in every workspace
     #[arg(long)]
@@ -51,7 +46,7 @@ pub struct InstallArgs {
 
 #[derive(Debug, Args)]
 pub struct UpdateArgs {
-    /// The skills to update; by default, all that have a source
+    /// The skills to update; by default, all that have a source, and those of cyborgy.toml
     #[arg(value_name = "NAME")]
     names: Vec<Name>,
     /// Take the source's version even over pushed edits
@@ -88,15 +83,18 @@ pub async fn install(args: InstallArgs, app: &AppContext, ui: &Ui) -> Result<()>
         && let Some(agent) = args.target
     {
         let versions = batch.saved.iter().map(|saved| (&saved.name, saved.version.as_str()));
-        project_files::write_skills(app, agent, versions, ui).await?;
+        project_local::write_skills(app, agent, versions, ui).await?;
     }
     batch.finish(args.format, "installed")
 }
 
-/// Fetches stored skills from their sources again, and saves their new versions.
+/// Fetches stored skills from their sources again, and saves their new versions. Also moves the pins
+/// of the project file's skills.
 pub async fn update(args: UpdateArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let mut batch = SaveBatch::new(app, ui, args.force)?;
-    let selected = select_skills_to_update(args.names, &batch.client).await?;
+    let project = Project::find(app, app.env.cwd()?)?;
+    let selected = select_skills_to_update(&args.names, &project, &batch.client).await?;
+    let pin_result = update_pins(project, &args.names, ui);
 
     // Skills are grouped so that each folder or repository is fetched only once.
     let mut skills_by_root = BTreeMap::<SourceRoot, Vec<(Name, SkillSource)>>::new();
@@ -105,14 +103,14 @@ pub async fn update(args: UpdateArgs, app: &AppContext, ui: &Ui) -> Result<()> {
             skills_by_root.entry(source.root.clone()).or_default().push((skill.name, source));
         }
     }
-    if skills_by_root.is_empty() {
+    if skills_by_root.is_empty() && pin_result.as_ref().is_ok_and(Vec::is_empty) {
         ui.status("No stored skill has a source.");
     }
     for (root, skills_in_root) in skills_by_root {
-        match skills::fetch(&root) {
-            Ok(tree) => {
+        match skills::fetch(&SkillSource { root, path: PathBuf::new() }) {
+            Ok(fetched) => {
                 for (name, source) in skills_in_root {
-                    batch.save_or_report(&tree, source, Some(name)).await;
+                    batch.update(&fetched.tree, source, name).await;
                 }
             }
             Err(error) => {
@@ -127,21 +125,38 @@ pub async fn update(args: UpdateArgs, app: &AppContext, ui: &Ui) -> Result<()> {
             }
         }
     }
+    batch.saved.extend(pin_result?);
     batch.finish(args.format, "updated")
 }
 
-/// Returns the named skills, or every stored skill if `names` is empty. Fails if a named skill has
-/// no source to update it from.
+/// Moves the pins of the skills `names`, or of all the project's skills, and reports on each.
+pub fn update_pins(mut project: Project<'_>, names: &[Name], ui: &Ui) -> Result<Vec<SavedSkill>> {
+    if !project.has_file {
+        return Ok(Vec::new());
+    }
+    let updated = project.update_pins(names)?;
+    for SavedSkill { name, version, change } in &updated {
+        ui.status(format!("{change} {name} {version} in {LOCK_NAME}"));
+    }
+    if updated.iter().any(|skill| skill.change != SaveOutcome::Unchanged) {
+        ui.status(format!("Commit {LOCK_NAME}, so that the team gets the same versions."));
+    }
+    Ok(updated)
+}
+
+/// Returns the named skills, or every stored skill if `names` is empty. Fails if a named skill is not
+/// one of the project file's, and has no source to update it from.
 async fn select_skills_to_update(
-    names: Vec<Name>,
+    names: &[Name],
+    project: &Project<'_>,
     client: &BackendClient<'_>,
 ) -> Result<Vec<Skill>> {
     if names.is_empty() {
         return client.call(ListSkills::default()).await;
     }
     let mut selected = Vec::new();
-    for name in names {
-        let skill = client.call(GetSkill { name }).await?.skill;
+    for name in names.iter().filter(|name| !project.has_skill(name)) {
+        let skill = client.call(GetSkill { name: name.clone() }).await?.skill;
         if skill.source.is_none() {
             let message = format!("skill `{}` was pushed, and has no source", skill.name);
             let hint = "change it with `cyborgy skills pull` and `push`";
@@ -171,13 +186,13 @@ fn resolve_install_target(argument: &str) -> Result<InstallTarget> {
     let is_skill_md = path.file_name().is_some_and(|name| name.eq_ignore_ascii_case(SKILL_MD));
     let folder =
         if is_skill_md { Path::new(".").join(path).with_file_name("") } else { path.to_owned() };
-    if folder.is_dir() {
+    if let Some(source) = local_repository_source(argument) {
+        return Ok(InstallTarget::Source(source));
+    }
+    if folder.is_dir() || (folder.is_file() && skills::is_command_file(&folder)) {
         let folder = folder.canonicalize().io_context("read", path)?;
-        // The path is stored as text, so it has to be valid UTF-8.
-        fs::path_to_str(&folder)?;
         if skill_name.is_none() || holds_local_skills(&folder)? {
-            let source = SkillSource { root: SourceRoot::Folder { folder }, path: PathBuf::new() };
-            return Ok(InstallTarget::Source(source));
+            return Ok(InstallTarget::Source(local_source(&folder)?));
         }
     }
     if let Some(name) = skill_name {
@@ -191,6 +206,36 @@ fn resolve_install_target(argument: &str) -> Result<InstallTarget> {
     Err(Error::not_found(message).hint("check the path, or run `cyborgy skills install --help`"))
 }
 
+/// Returns the source for the folder or the slash command at `path`, which has no links.
+pub fn local_source(path: &Path) -> Result<SkillSource> {
+    // The path is stored as text, so it has to be valid UTF-8.
+    fs::path_to_str(path)?;
+    // A skill may use the files of its plugin, so the source has to include those.
+    let folder = match skills::plugin_around(path) {
+        Some(plugin) => plugin,
+        None if path.is_file() => path.parent().unwrap_or(path),
+        None => path,
+    };
+    let path = path.strip_prefix(folder).unwrap_or(path).to_owned();
+    Ok(SkillSource { root: SourceRoot::Folder { folder: folder.to_owned() }, path })
+}
+
+/// Returns the Git source for `PATH#REF`, or for the path of a bare repository, which has no files.
+fn local_repository_source(argument: &str) -> Option<SkillSource> {
+    let (path, reference) = match argument.rsplit_once('#') {
+        Some((path, reference)) if !Path::new(argument).exists() => (path, Some(reference)),
+        _ => (argument, None),
+    };
+    let folder = Path::new(path).canonicalize().ok()?;
+    let is_bare = folder.join("HEAD").is_file() && folder.join("objects").is_dir();
+    if !is_bare && (reference.is_none() || !folder.join(".git").exists()) {
+        return None;
+    }
+    let git = format!("file://{}", folder.to_str()?);
+    let root = SourceRoot::Git { git, reference: reference.map(str::to_owned) };
+    Some(SkillSource { root, path: PathBuf::new() })
+}
+
 /// Returns whether `folder` holds any skill, and is not a copy that was pulled from the store.
 fn holds_local_skills(folder: &Path) -> Result<bool> {
     let was_pulled = folder.join(MARKER_FILE).exists();
@@ -199,119 +244,4 @@ fn holds_local_skills(folder: &Path) -> Result<bool> {
     }
     let found = SkillTree::open(folder)?.discover(Path::new(""))?;
     Ok(!found.skills.is_empty())
-}
-
-/// The state of a command that saves several skills, one at a time. A skill that fails is reported,
-/// and does not stop the others.
-struct SaveBatch<'a> {
-    client: BackendClient<'a>,
-    ui: &'a Ui,
-    /// Whether `--force` was given.
-    force: bool,
-    saved: Vec<SavedSkill>,
-    /// The version and source of each skill that has been read so far, keyed by its name.
-    seen: BTreeMap<Name, (String, SkillSource)>,
-    /// The number of skills that could not be saved.
-    failure_count: usize,
-}
-
-impl<'a> SaveBatch<'a> {
-    fn new(app: &'a AppContext, ui: &'a Ui, force: bool) -> Result<Self> {
-        Ok(Self {
-            client: app.client()?,
-            ui,
-            force,
-            saved: Vec::new(),
-            seen: BTreeMap::new(),
-            failure_count: 0,
-        })
-    }
-
-    /// Fetches `source`, and saves every skill at or below it. With a `name`, saves a single skill
-    /// under that name.
-    async fn save_all_from(&mut self, source: &SkillSource, name: Option<Name>) -> Result<()> {
-        let tree = skills::fetch(&source.root)?;
-        let mut found =
-            tree.discover(&source.path).map_err(|error| error.with_context(&source.root))?;
-        for reason in &found.skipped {
-            self.ui.warn(format!("not searched: {reason}"));
-        }
-        let skill_count = found.skills.len();
-        if skill_count == 0 {
-            return Err(Error::not_found(format!("there is no SKILL.md in {source}"))
-                .hint("name a skill's folder, or a folder with skills below it"));
-        }
-        if name.is_some() && skill_count > 1 {
-            // If the source is itself a skill, it is listed first, and it alone gets the name.
-            let source_is_skill = found.skills[0] == source.path;
-            if !source_is_skill {
-                let message = format!("`--name` names one skill, and {source} has {skill_count}");
-                return Err(Error::usage(message).hint("name the folder of one of them"));
-            }
-            found.skills.truncate(1);
-        }
-        for path in found.skills {
-            let skill_source = SkillSource { root: source.root.clone(), path };
-            self.save_or_report(&tree, skill_source, name.clone()).await;
-        }
-        Ok(())
-    }
-
-    /// Saves one skill. If that fails, prints the error and counts the failure.
-    async fn save_or_report(&mut self, tree: &SkillTree, source: SkillSource, name: Option<Name>) {
-        let skill_md = SkillSource { path: source.path.join(SKILL_MD), ..source.clone() };
-        if let Err(mut error) = self.save(tree, source, name).await {
-            if error.kind == ErrorKind::NotFound {
-                error = error.replace_hint(MISSING_SOURCE_HINT);
-            }
-            self.ui.error(&error.with_context(skill_md));
-            self.failure_count += 1;
-        }
-    }
-
-    /// Reads the skill at `source` from `tree`, and stores it under `name` or else its own name.
-    async fn save(
-        &mut self,
-        tree: &SkillTree,
-        source: SkillSource,
-        name: Option<Name>,
-    ) -> Result<()> {
-        let skill = tree.read(&source.path)?;
-        let name = name.unwrap_or(skill.name);
-        let version = skill.files.version();
-        if let Some((seen_version, seen_source)) = self.seen.get(&name) {
-            // A collection often holds an identical copy of each skill for each agent.
-            if *seen_version == version {
-                return Ok(());
-            }
-            let message = format!("a different skill, {seen_source}, is also named `{name}`");
-            return Err(Error::conflict(message).hint("install this one alone with `--name OTHER`"));
-        }
-        self.seen.insert(name.clone(), (version, source.clone()));
-        for reason in &skill.skipped {
-            self.ui.warn(format!("left out of {name}: {reason}"));
-        }
-
-        let request = SaveSkill {
-            name,
-            files: (&skill.files).into(),
-            origin: SkillOrigin::Fetched(source),
-            force: self.force,
-        };
-        let saved = self.client.call(request).await?;
-        self.ui.status(format!("{} {} {}", saved.change, saved.name, saved.version));
-        self.saved.push(saved);
-        Ok(())
-    }
-
-    /// Prints the saved skills as JSON if that was requested, and fails if any skill failed. `verb`
-    /// completes the error message, as in "2 skills could not be installed".
-    fn finish(self, format: OutputFormat, verb: &str) -> Result<()> {
-        self.ui.json_if_requested(format, &self.saved)?;
-        if self.failure_count > 0 {
-            let failed_skills = text::plural(self.failure_count, "skill");
-            return Err(Error::failed(format!("{failed_skills} could not be {verb}")));
-        }
-        Ok(())
-    }
 }

@@ -1,11 +1,14 @@
 //! Implements `cyborgy skills`, which manages the stored skills and where they are enabled.
 
+mod batch;
 mod edit;
 mod install;
 
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
+pub use self::batch::SaveBatch;
+pub use self::install::{local_source, update_pins};
 use super::comma_separated;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::AppContext;

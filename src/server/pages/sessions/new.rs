@@ -131,6 +131,7 @@ pub async fn start(form: VerifiedForm) -> PageResult {
     let approves_all = form.non_empty("approve_all").is_some();
     let idempotency_key = form.text("idempotency_key");
     let start_session = StartSession {
+        is_project_role: false,
         adopted: None,
         id: idempotency_key.parse()?,
         prompt: Some(form.text("prompt")),

@@ -1,10 +1,19 @@
-//! Implements `cyborgy mcp`, which runs the MCP server or registers it in an agent's config.
+//! Implements `cyborgy mcp`, which manages third-party MCP servers, and runs Cyborgy's own or
+//! registers it in an agent's config.
+
+mod check;
+mod import;
+mod servers;
 
 use clap::{Args, Subcommand};
 use serde_json::json;
 
+pub use self::check::{check_servers, initialize};
+pub use self::import::{FoundServer, find_user_servers};
+pub use self::servers::describe_origin;
 use super::agent_parser;
 use crate::agent::Agent;
+use crate::cli::Exit;
 use crate::cli::mcp::{self as server, ServeArgs};
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::AppContext;
@@ -15,7 +24,15 @@ use crate::sys::{fs, stable_path};
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
 pub enum Command {
-    /// Register the server in an agent's config, so that it has our tools without a wrapper
+    /// Give a third-party MCP server to every agent
+    Add(servers::AddArgs),
+    /// List the third-party servers that agents get here
+    List(OutputFormat),
+    /// Undo `add`
+    Remove(servers::RemoveArgs),
+    /// Add the servers that your agents, or a config file, have
+    Import(import::ImportArgs),
+    /// Register Cyborgy's own server in an agent's config, so that it has our tools without a wrapper
     Install(TargetArgs),
     /// Undo `install`
     Uninstall(TargetArgs),
@@ -36,12 +53,17 @@ pub struct TargetArgs {
 }
 
 /// Runs a subcommand of `cyborgy mcp`.
-pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
+pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
     match command {
-        Command::Install(args) => install(&args, app, ui),
-        Command::Uninstall(args) => uninstall(&args, app, ui),
-        Command::Serve(args) => server::run(args, app).await,
+        Command::Add(args) => servers::add(args, app, ui).await?,
+        Command::List(format) => servers::list(format, app, ui).await?,
+        Command::Remove(args) => servers::remove(args, app, ui).await?,
+        Command::Import(args) => import::run(args, app, ui).await?,
+        Command::Install(args) => install(&args, app, ui)?,
+        Command::Uninstall(args) => uninstall(&args, app, ui)?,
+        Command::Serve(args) => return server::run(args, app).await,
     }
+    Ok(Exit::SUCCESS)
 }
 
 /// Adds the MCP server to the agent's config.
@@ -68,6 +90,7 @@ fn install(args: &TargetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 fn uninstall(args: &TargetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let agent = args.target;
     let registration = sync_home_and_find_registration(args, app, ui)?;
+    registration.uninstall_other_servers(|_| true)?;
     let changed = registration.uninstall()?;
 
     let path = registration.config_path.display();

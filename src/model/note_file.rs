@@ -1,14 +1,15 @@
-//! Parses a Markdown or JSON Lines file into notes for import.
+//! Parses a Markdown or JSON Lines file into notes.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::path::Path;
 
 use pulldown_cmark::{Event, HeadingLevel, Options, Parser, Tag};
 use serde::Deserialize;
 
+use super::memory::{MemoryScope, NewNote};
+use super::{limits, text};
 use crate::error::{Error, Result};
-use crate::model::memory::{MemoryScope, NewNote};
-use crate::model::{limits, text};
 
 /// The maximum length of a heading, or of a list's introduction, that each note below it repeats.
 const MAX_CONTEXT_CHARS: usize = 200;
@@ -28,6 +29,12 @@ impl From<Line> for NewNote {
     fn from(Line { text, scope, tags, pinned }: Line) -> Self {
         Self { text, scope, tags: tags.unwrap_or_default(), pinned: pinned.unwrap_or_default() }
     }
+}
+
+/// Returns whether the name of `path` is that of a Markdown file.
+pub fn is_markdown(path: &Path) -> bool {
+    let extension = path.extension().unwrap_or_default();
+    ["md", "markdown", "mdc", "mdx"].iter().any(|known| extension.eq_ignore_ascii_case(known))
 }
 
 /// Parses a file that has one JSON object on each line. Blank lines are skipped.
@@ -57,14 +64,18 @@ fn parse_json_line(line: &str) -> Result<NewNote> {
     NewNote::from(parsed).normalized()
 }
 
-/// Parses a Markdown file into one note for each paragraph and each top-level list item.
+/// Parses a Markdown file into one note for each paragraph and each top-level bullet.
 ///
 /// A note is recalled on its own, and its meaning can depend on what surrounds it: "Use unwrap"
 /// means the opposite under the heading "Never". Each note therefore repeats its headings and the
-/// line that introduces its list. A code block or a table stays with the text before it.
+/// line that introduces its list. A code block or a table stays with the text before it, a label
+/// stays with the text after it, and a numbered list stays whole, as its order has a meaning.
 pub fn from_markdown(source: &str) -> Result<Vec<NewNote>> {
     limits::IMPORT_MARKDOWN_BYTES.check(source.len())?;
 
+    // The front matter is blanked out, so that the lines keep their numbers.
+    let (front_matter, body) = source.split_at(front_matter_length(source));
+    let source = &("\n".repeat(front_matter.matches('\n').count()) + body);
     let mut collector = DraftCollector::default();
     let mut blocks = top_level_blocks(source).into_iter().peekable();
     while let Some((kind, range)) = blocks.next() {
@@ -100,6 +111,8 @@ struct DraftCollector {
     headings: Vec<(HeadingLevel, String)>,
     /// The text that introduces the current list, such as "Never:".
     list_introduction: Option<String>,
+    /// The paragraphs that belong in front of the next block, each followed by a line break.
+    label: String,
     /// Whether there is a previous block and it is not a heading.
     follows_text: bool,
     /// The estimated total size of the notes from [`Self::add_note`]. It has its own limit, because
@@ -122,7 +135,11 @@ impl DraftCollector {
             BlockKind::Paragraph if precedes_list_item => {
                 self.add_list_introduction(offset, content);
             }
-            BlockKind::Paragraph => self.add_note(offset, content)?,
+            BlockKind::Paragraph if introduces(content, next_kind) => {
+                self.label += content;
+                self.label += "\n";
+            }
+            BlockKind::Paragraph | BlockKind::NumberedList => self.add_note(offset, content)?,
             BlockKind::ListItem => self.add_note(offset, strip_list_marker(content))?,
             BlockKind::CodeOrTable => self.add_code_or_table(offset, content)?,
         }
@@ -143,14 +160,17 @@ impl DraftCollector {
         next_kind: Option<BlockKind>,
     ) {
         self.headings.retain(|(outer_level, _)| *outer_level < level);
-        let first_line = content.lines().next().unwrap_or_default();
-        let title = first_line.trim_matches(['#', ' ', ':']);
+        // A rule right under a paragraph makes all of its lines a heading.
+        let lines = content.rsplit_once('\n').map_or(content, |(lines, _underline)| lines);
+        let title = text::one_line(lines);
+        let title = title.trim_matches(['#', ' ', ':']);
         let has_body = match next_kind {
             Some(BlockKind::Heading(next_level)) => next_level > level,
             Some(_) => true,
             None => false,
         };
-        if !has_body && is_meaningful_title(title) {
+        let is_too_long_to_repeat = title.chars().count() > MAX_CONTEXT_CHARS;
+        if (!has_body || is_too_long_to_repeat) && is_meaningful_title(title) {
             let text = context_prefix(&self.headings, None) + title;
             self.drafts.push(Draft { offset, text });
         }
@@ -160,6 +180,7 @@ impl DraftCollector {
     /// Remembers the paragraph before a list, so that each item can repeat it. A paragraph that is
     /// too long to repeat in full also becomes a note of its own.
     fn add_list_introduction(&mut self, offset: usize, content: &str) {
+        let content = &(std::mem::take(&mut self.label) + content);
         let paragraph = text::one_line(content);
         let introduction = shorten_introduction(&paragraph);
         if introduction != paragraph {
@@ -187,7 +208,8 @@ impl DraftCollector {
         if content.is_empty() {
             return Ok(());
         }
-        let prefix = context_prefix(&self.headings, self.list_introduction.as_deref());
+        let label = std::mem::take(&mut self.label);
+        let prefix = context_prefix(&self.headings, self.list_introduction.as_deref()) + &label;
         self.estimated_note_bytes += prefix.len() + content.len() + NOTE_OVERHEAD_BYTES;
         limits::IMPORT_EXPANDED_BYTES.check(self.estimated_note_bytes)?;
         self.drafts.push(Draft { offset, text: prefix + content });
@@ -201,30 +223,67 @@ enum BlockKind {
     Heading(HeadingLevel),
     /// A paragraph, or any other block that is treated as plain text, such as a quotation.
     Paragraph,
+    /// One item of a list with bullets.
     ListItem,
+    NumberedList,
     CodeOrTable,
 }
 
-/// Returns the kind and range of each top-level block. A list is replaced by its items, and front
-/// matter and HTML comments are left out.
+/// Returns whether `paragraph` only says what the next block is about, as a bold label does.
+fn introduces(paragraph: &str, next_kind: Option<BlockKind>) -> bool {
+    let is_bold = ["**", "__"].iter().any(|marker| {
+        let inside = paragraph.strip_prefix(marker).and_then(|rest| rest.strip_suffix(marker));
+        inside.is_some_and(|inside| !inside.contains(marker) && !inside.ends_with(['.', '!']))
+    });
+    let is_label = is_bold || paragraph.trim_end_matches(['*', '_']).ends_with(':');
+    next_kind == Some(BlockKind::NumberedList)
+        || (is_label && next_kind == Some(BlockKind::Paragraph))
+}
+
+/// Returns the length of the front matter at the start of `source`. Text between two `---` lines is
+/// front matter only if it looks like YAML's fields, and is otherwise prose between two rules.
+pub fn front_matter_length(source: &str) -> usize {
+    let mut lines = source.split_inclusive('\n');
+    let Some(opening) = lines.next().filter(|line| line.trim_end() == "---") else { return 0 };
+    let mut length = opening.len();
+    for line in lines {
+        length += line.len();
+        if line.trim_end() == "---" {
+            return length;
+        }
+        let is_key = |key: &str| key.starts_with(char::is_lowercase) && !key.contains(' ');
+        let is_field = line.split_once(':').is_some_and(|(key, _)| is_key(key));
+        let is_first = length == opening.len() + line.len();
+        let continues_field = !is_first && line.starts_with([' ', '\t', '\n', '-', '#']);
+        if !is_field && !continues_field {
+            break;
+        }
+    }
+    0
+}
+
+/// Returns the kind and range of each top-level block. A list with bullets is replaced by its items,
+/// and HTML comments are left out.
 fn top_level_blocks(source: &str) -> Vec<(BlockKind, Range<usize>)> {
-    let options = Options::ENABLE_TABLES | Options::ENABLE_YAML_STYLE_METADATA_BLOCKS;
+    let options = Options::ENABLE_TABLES;
     let mut blocks = Vec::new();
     let mut depth = 0;
+    let mut is_in_numbered_list = false;
     for (event, range) in Parser::new_ext(source, options).into_offset_iter() {
         match event {
             Event::Start(tag) => {
+                if depth == 0 {
+                    is_in_numbered_list = matches!(tag, Tag::List(Some(_)));
+                }
                 // The order of the arms matters: `(0, _)` takes every other top-level block.
                 let kind = match (depth, tag) {
                     (0, Tag::Heading { level, .. }) => Some(BlockKind::Heading(level)),
                     (0, Tag::CodeBlock(_) | Tag::Table(_)) => Some(BlockKind::CodeOrTable),
-                    (0, Tag::List(_)) => None,
-                    // A metadata block is front matter only at the top of the file. Further down,
-                    // it is ordinary text between two horizontal rules.
-                    (0, Tag::MetadataBlock(_)) if range.start == 0 => None,
+                    (0, Tag::List(Some(_))) => Some(BlockKind::NumberedList),
+                    (0, Tag::List(None)) => None,
                     (0, Tag::HtmlBlock) if is_html_comment(&source[range.clone()]) => None,
                     (0, _) => Some(BlockKind::Paragraph),
-                    (1, Tag::Item) => Some(BlockKind::ListItem),
+                    (1, Tag::Item) if !is_in_numbered_list => Some(BlockKind::ListItem),
                     _ => None,
                 };
                 if let Some(kind) = kind {
@@ -268,7 +327,7 @@ fn is_meaningful_title(title: &str) -> bool {
     !title.is_empty() && !is_file_name
 }
 
-/// Returns the text of a list item without its bullet or number.
+/// Returns the text of a list item without its bullet.
 fn strip_list_marker(item: &str) -> &str {
     match item.trim_start().split_once(char::is_whitespace) {
         Some((_marker, rest)) => rest.trim_start(),
@@ -318,7 +377,7 @@ mod tests {
                 "Style > Rust: **Never:** print\n  - even in tests",
                 "Style > Rust: Format first.",
                 "Build: Run this:\n\n```sh\n# not a heading\nmake\n```",
-                "Build: Then test",
+                "Build: 1. Then test",
             ]
         );
     }
@@ -335,6 +394,25 @@ mod tests {
             ["Never commit to main", "Git: **Do not** rebase", "Git: Avoid these. amend"]
         );
         assert!(notes[2].starts_with("Git: Long."));
+    }
+
+    #[test]
+    fn order_labels_and_prose_between_rules_are_kept() {
+        for (markdown, expected) in [
+            ("Precedence:\n1. flags\n2. file\n", vec!["Precedence:\n1. flags\n2. file"]),
+            (
+                "**Deploys**\n\nNot on Fridays.\n\nOther.",
+                vec!["**Deploys**\nNot on Fridays.", "Other."],
+            ),
+            (
+                "---\nUse tabs. Note: always.\n\n---\nMore.",
+                vec!["Use tabs. Note: always.", "More."],
+            ),
+            ("---\nUse tabs,\nnot spaces.\n---\nMore.", vec!["Use tabs, not spaces.: More."]),
+            ("---\npaths:\n- a\n---\nRule.", vec!["Rule."]),
+        ] {
+            assert_eq!(note_texts(markdown), expected);
+        }
     }
 
     #[test]

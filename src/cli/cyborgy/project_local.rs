@@ -9,6 +9,7 @@ use crate::launch::{FileChange, FileChangeKind, McpRegistration, ProjectInstalle
 use crate::model::name::Name;
 use crate::model::skill::EnabledBy;
 use crate::ops::workspace::GetWorkspace;
+use crate::project::Project;
 
 /// Makes the project's files match the workspace, and prints and returns each file's change.
 ///
@@ -16,7 +17,11 @@ use crate::ops::workspace::GetWorkspace;
 /// this device wrote earlier and the workspace no longer has.
 pub async fn sync(app: &AppContext, agent: &Agent, ui: &Ui) -> Result<Vec<FileChange>> {
     let project = ProjectInstaller::for_current_dir(app, agent)?;
-    let mut skills = app.call(GetWorkspace).await?.skills;
+    let workspace = app.call(GetWorkspace).await?;
+    // This fails if the chosen role does not exist.
+    Project::find(app, &project.root)?
+        .effective_role(app.client()?.caller.role.as_ref(), workspace.role)?;
+    let mut skills = workspace.skills;
     // Globally enabled skills belong to the user rather than to the project.
     skills.retain(|skill| skill.enabled_by != EnabledBy::Global);
 

@@ -1,0 +1,214 @@
+//! Implements `cyborgy mcp add`, `list` and `remove`, for third-party MCP servers.
+
+use clap::Args;
+use serde_json::{Value, json};
+
+use crate::agent::ALL_AGENTS;
+use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
+use crate::error::{Error, Result};
+use crate::launch::McpRegistration;
+use crate::model::mcp_server::{self, McpServer, template};
+use crate::model::name::Name;
+use crate::ops::mcp_servers::{AddMcpServer, RemoveMcpServer, ServerScope};
+use crate::project::{FILE_NAME, ListedServer, Project};
+use crate::sys::{env, fs};
+
+#[derive(Debug, Args)]
+#[command(group = clap::ArgGroup::new("transport").required(true))]
+pub struct AddArgs {
+    /// The name under which agents show its tools
+    name: Name,
+    #[command(flatten)]
+    scope: ScopeArgs,
+    /// Pass this variable on, or with `NAME=VALUE` set one that is no secret; with `--url`, send it as a bearer token
+    #[arg(long, value_name = "NAME")]
+    env: Vec<String>,
+    /// The address of a server that speaks streamable HTTP
+    #[arg(long, group = "transport")]
+    url: Option<String>,
+    /// Send this header, as in 'X-Api-Key: ${KEY}'
+    #[arg(long = "header", value_name = "HEADER", conflicts_with = "command")]
+    headers: Vec<String>,
+    /// Replace a different server that has the same name
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    format: OutputFormat,
+    /// The command that starts a server on stdio
+    #[arg(last = true, group = "transport")]
+    command: Vec<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct RemoveArgs {
+    /// The server's name
+    name: Name,
+    #[command(flatten)]
+    scope: ScopeArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct ScopeArgs {
+    /// For you in every workspace, and not only in this one
+    #[arg(long)]
+    global: bool,
+    /// For every launch with this role
+    #[arg(long, conflicts_with = "global")]
+    role: Option<Name>,
+}
+
+impl ScopeArgs {
+    /// Returns the scope that the options choose, if they choose one.
+    pub fn chosen(&self, app: &AppContext) -> Option<ServerScope> {
+        if self.global {
+            return Some(ServerScope::Global);
+        }
+        self.role.clone().or_else(|| app.role.clone()).map(ServerScope::Role)
+    }
+}
+
+pub async fn add(args: AddArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    refuse_agent(app)?;
+    let definition = args.to_definition(app)?;
+    mcp_server::validate_name(&args.name)?;
+    definition.validate(&app.env.secrets())?;
+    let scope = args.scope.chosen(app).unwrap_or(ServerScope::Workspace);
+    let AddArgs { name, force, format, .. } = args;
+    let request = AddMcpServer {
+        scope: scope.clone(),
+        name: name.clone(),
+        definition: definition.clone(),
+        force,
+    };
+    let has_changed = app.call(request).await?;
+    if has_changed {
+        ui.status(format!("Added {name} {}. `cyborgy doctor` tries it.", scope.describe()));
+    } else {
+        ui.status(format!("{name} is already there {}.", scope.describe()));
+    }
+    warn_of_missing_variables(&name, &definition, app, ui);
+    ui.json_if_requested(format, &json!({"name": name, "changed": has_changed}))
+}
+
+impl AddArgs {
+    fn to_definition(&self, app: &AppContext) -> Result<McpServer> {
+        let mut server = McpServer { url: self.url.clone(), ..McpServer::default() };
+        for header in &self.headers {
+            let (name, value) = header.split_once(':').unwrap_or_default();
+            server.headers.insert(name.trim().to_owned(), value.trim().to_owned());
+        }
+        for variable in &self.env {
+            // A shell has already replaced a `$NAME` here with the secret itself.
+            if app.env.secrets().masked(variable) != *variable && !variable.contains('=') {
+                return Err(Error::invalid("`--env` was given a secret")
+                    .hint("give the variable's name, with no `$`"));
+            }
+            let (name, value) = match variable.split_once('=') {
+                Some((name, value)) => (name, value.to_owned()),
+                None => (variable.as_str(), template::reference_to(variable)),
+            };
+            server.env.insert(name.to_owned(), value);
+        }
+
+        if let Some((program, args)) = self.command.split_first() {
+            // The server may be started from any folder.
+            let path = app.env.cwd()?.join(program);
+            let is_relative_path = program.contains('/') && path.exists();
+            let program = if is_relative_path {
+                &path.components().collect::<std::path::PathBuf>()
+            } else {
+                std::path::Path::new(program)
+            };
+            server.command = Some(fs::path_to_str(program)?.to_owned());
+            server.args = args.to_vec();
+            return Ok(server);
+        }
+        // A URL's variable is a bearer token, unless the URL or a header says where it goes.
+        for (name, value) in std::mem::take(&mut server.env) {
+            if !server.variables().contains(&*name)
+                && server
+                    .headers
+                    .insert("Authorization".to_owned(), format!("Bearer {value}"))
+                    .is_some()
+            {
+                let hint = "say where each variable goes, as in `--header 'X-Api-Key: ${NAME}'`";
+                return Err(Error::usage("a server takes only one bearer token").hint(hint));
+            }
+        }
+        Ok(server)
+    }
+}
+
+pub async fn remove(args: RemoveArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let scope = args.scope.chosen(app).unwrap_or(ServerScope::Workspace);
+    app.call(RemoveMcpServer { scope: scope.clone(), name: args.name.clone() }).await?;
+    ui.status(format!("Removed {} {}.", args.name, scope.describe()));
+    for agent in ALL_AGENTS.into_iter().filter(|agent| agent.native_config.needs_registration) {
+        // An entry that stays does nothing, and a launch that still has the server adds it again.
+        let registration = McpRegistration::for_user(app, agent);
+        let _ =
+            registration.and_then(|found| found.uninstall_other_servers(|name| *name == args.name));
+    }
+    Ok(())
+}
+
+pub async fn list(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
+    let servers = Project::find(app, app.env.cwd()?)?.list_servers(&app.client()?).await?;
+    let mut rows = Vec::new();
+    let mut objects = Vec::new();
+    for (index, listed) in servers.iter().enumerate() {
+        let server = &listed.server;
+        let takes_name =
+            |other: &ListedServer| other.server.name == server.name && other.is_trusted();
+        let missing =
+            Vec::from_iter(server.definition.missing_variables(|name| app.env.var(name).is_some()));
+        let state = match missing.as_slice() {
+            _ if !listed.is_trusted() => "not trusted".to_owned(),
+            _ if servers[..index].iter().any(takes_name) => "overridden".to_owned(),
+            [] => "ready".to_owned(),
+            _ => format!("needs {}", missing.join(", ")),
+        };
+        let mut object = json!({"name": server.name, "via": server.enabled_by, "state": state});
+        object["from"] = describe_origin(listed).into();
+        if let (Value::Object(object), Value::Object(fields)) =
+            (&mut object, json!(server.definition))
+        {
+            object.extend(fields);
+        }
+        objects.push(object);
+        let shown = listed
+            .trust_item
+            .as_ref()
+            .map_or_else(|| server.definition.to_string(), |item| item.detail.clone());
+        rows.push([server.name.to_string(), describe_origin(listed), state, shown]);
+    }
+    let when_empty = "No MCP servers yet. Add one with `cyborgy mcp add`, or `cyborgy mcp import`.";
+    ui.show(format, &objects, |_| ui.table(["NAME", "FROM", "STATE", "SERVER"], rows, when_empty))
+}
+
+/// Says where a server is defined.
+pub fn describe_origin(listed: &ListedServer) -> String {
+    let level = listed.server.enabled_by.label();
+    match &listed.server.other_author {
+        _ if listed.is_from_project_file => FILE_NAME.to_owned(),
+        Some(author) => format!("{level}, by {author}"),
+        None => level.to_owned(),
+    }
+}
+
+pub fn warn_of_missing_variables(name: &Name, definition: &McpServer, app: &AppContext, ui: &Ui) {
+    for variable in definition.missing_variables(|name| app.env.var(name).is_some()) {
+        ui.warn(format!("agents get {name} only where {variable} is set, and it is not set here"));
+    }
+}
+
+/// Fails if an agent runs this command. A server is a command that would later run without approval.
+pub fn refuse_agent(app: &AppContext) -> Result<()> {
+    if app.env.var(env::AGENT).is_some() {
+        return Err(
+            Error::usage("an agent cannot add MCP servers").hint("ask the user to run this")
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,209 @@
+//! Finds what the user's agents have: skills, slash commands, instructions, notes and conversations.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use crate::agent::{self, ALL_AGENTS, Agent, NativeServer, SetupPaths};
+use crate::cli::cyborgy::mcp::FoundServer;
+use crate::cli::cyborgy::skills::local_source;
+use crate::cli::ui::Ui;
+use crate::client::AppContext;
+use crate::error::Result;
+use crate::history::History;
+use crate::model::name::Name;
+use crate::model::source::SkillSource;
+use crate::model::{limits, text};
+use crate::skills::{self, MARKER_FILE};
+use crate::sys::{fs, git};
+
+/// All that `setup` can bring in.
+#[derive(Default)]
+pub struct Findings {
+    pub skills: Vec<FoundSkill>,
+    pub instructions: Vec<PathBuf>,
+    /// The files of an agent's own notes, by the folder of their project.
+    pub memories: BTreeMap<PathBuf, Vec<PathBuf>>,
+    pub servers: Vec<FoundServer>,
+    pub transcript_count: usize,
+}
+
+/// A skill or a slash command.
+pub struct FoundSkill {
+    pub name: Name,
+    pub source: SkillSource,
+    /// Whether it is the user's, and not the current project's.
+    pub is_global: bool,
+    version: String,
+}
+
+impl Findings {
+    /// Searches the user's home and the current project. Warns of each thing that cannot be used.
+    pub fn search(app: &AppContext, servers: Vec<FoundServer>, ui: &Ui) -> Result<Self> {
+        let env = &app.env;
+        for server in &servers {
+            if let Err(error) = &server.definition {
+                ui.warn(format!(
+                    "left out the MCP server {} in {}: {error}",
+                    server.name,
+                    server.config_path.display()
+                ));
+            }
+        }
+        let mut findings = Self { servers, ..Self::default() };
+        let root = git::project_root(&fs::canonicalize_lenient(env.cwd()?));
+        let mut seen_paths = BTreeSet::new();
+        for agent in ALL_AGENTS {
+            let paths = (agent.native_setup.user_paths)(env)?;
+            let is_global = true;
+            findings.add_skills(agent, &paths, is_global, &mut seen_paths, ui);
+            for path in paths.instructions {
+                let has_text = fs::read_text(&path, limits::PROMPT_BYTES)
+                    .is_ok_and(|text| !text.trim().is_empty());
+                if has_text && seen_paths.insert(fs::canonicalize_lenient(&path)) {
+                    findings.instructions.push(path);
+                }
+            }
+        }
+        for agent in ALL_AGENTS {
+            let mut paths = (agent.native_setup.project_paths)(env, &root);
+            paths.skill_dirs.push(root.join(agent.native_config.project_skills_dir));
+            let is_global = false;
+            findings.add_skills(agent, &paths, is_global, &mut seen_paths, ui);
+            for project in known_projects(agent, app).into_iter().chain([root.clone()]) {
+                let mut files = (agent.native_setup.project_paths)(env, &project).memory_files;
+                files.retain(|file| seen_paths.insert(file.clone()));
+                if !files.is_empty() && project.is_dir() {
+                    findings.memories.entry(project).or_default().extend(files);
+                }
+            }
+        }
+        if History::is_turned_on(app)? {
+            let formats = ALL_AGENTS.iter().filter_map(|agent| agent.transcripts.as_ref());
+            findings.transcript_count =
+                formats.filter_map(|format| (format.list)(env).ok()).flatten().count();
+        }
+        Ok(findings)
+    }
+
+    /// Returns whether the user's home has instructions, skills or MCP servers for any agent.
+    pub fn is_anything_to_share(app: &AppContext) -> bool {
+        ALL_AGENTS.iter().any(|agent| {
+            let paths = (agent.native_setup.user_paths)(&app.env).unwrap_or_default();
+            let mut dirs = paths.skill_dirs.iter().chain(&paths.command_dirs);
+            let configs = (agent.native_config.user_config_paths)(&app.env).unwrap_or_default();
+            paths.instructions.iter().any(|path| path.is_file())
+                || dirs.any(|dir| !agent::list_skills(dir).is_empty())
+                || configs
+                    .iter()
+                    .any(|path| NativeServer::read_all(path).is_ok_and(|found| !found.is_empty()))
+        })
+    }
+
+    /// Returns the kind, the name, the scope and the origin of each thing.
+    pub fn rows(&self, app: &AppContext) -> Vec<[String; 4]> {
+        let show = |path: &Path| app.env.abbreviate_home(path);
+        let everywhere = || "every workspace".to_owned();
+        let mut rows = Vec::new();
+        for FoundSkill { name, source, is_global, .. } in &self.skills {
+            let kind =
+                if skills::is_command_file(&source.path) { "slash command" } else { "skill" };
+            let scope = if *is_global { everywhere() } else { "this workspace".to_owned() };
+            rows.push([
+                kind.into(),
+                name.to_string(),
+                scope,
+                show(&source.local_path().unwrap_or_default()),
+            ]);
+        }
+        for path in &self.instructions {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            rows.push(["instructions".into(), name, everywhere(), show(path)]);
+        }
+        for (project, files) in &self.memories {
+            let folder = files.first().and_then(|file| file.parent()).map(show).unwrap_or_default();
+            rows.push(["notes".into(), text::plural(files.len(), "file"), show(project), folder]);
+        }
+        for FoundServer { name, config_path, project, definition, .. } in &self.servers {
+            if let Ok(definition) = definition {
+                let scope = project.as_deref().map_or_else(everywhere, show);
+                rows.push([
+                    "MCP server".into(),
+                    name.to_string(),
+                    scope,
+                    format!("{}: {definition}", show(config_path)),
+                ]);
+            }
+        }
+        if self.transcript_count > 0 {
+            let count = text::plural(self.transcript_count, "conversation");
+            rows.push([
+                "history".into(),
+                count,
+                "this machine".into(),
+                "the agents' transcripts".into(),
+            ]);
+        }
+        rows
+    }
+
+    /// Adds the skills and the slash commands in `paths` that are not among `seen_paths`.
+    fn add_skills(
+        &mut self,
+        agent: &Agent,
+        paths: &SetupPaths,
+        is_global: bool,
+        seen_paths: &mut BTreeSet<PathBuf>,
+        ui: &Ui,
+    ) {
+        let skill_folders = paths
+            .skill_dirs
+            .iter()
+            .flat_map(|dir| agent::list_skills(dir))
+            .filter(|path| path.is_dir());
+        let command_files = paths
+            .command_dirs
+            .iter()
+            .flat_map(|dir| agent::list_skills(dir))
+            .filter(|path| skills::is_command_file(path));
+        for path in skill_folders.chain(command_files) {
+            // Cyborgy has written a folder with its marker, and has that skill already.
+            if !seen_paths.insert(path.clone()) || path.join(MARKER_FILE).exists() {
+                continue;
+            }
+            if let Err(error) = self.add_skill(agent, &path, is_global) {
+                ui.warn(format!("left out {}", error.message));
+            }
+        }
+    }
+
+    fn add_skill(&mut self, agent: &Agent, path: &Path, is_global: bool) -> Result<()> {
+        let source = local_source(path)?;
+        let skill = skills::read_local(&source)?;
+        let version = skill.files.version();
+        let mut name = skill.name;
+        if self.skills.iter().any(|other| other.name == name && other.version == version) {
+            return Ok(());
+        }
+        // The first with a name keeps it. Another gets the name of its folder or its agent in front.
+        let folder = path.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
+        let is_usual_folder =
+            ["skill", "skills", "command", "commands", "prompts"].contains(&&*folder);
+        let prefix = if is_usual_folder { agent.name } else { &folder };
+        while self.skills.iter().any(|other| other.name == name) {
+            name = format!("{}-{name}", slug::slugify(prefix)).parse()?;
+        }
+        self.skills.push(FoundSkill { name, source, is_global, version });
+        Ok(())
+    }
+}
+
+/// Returns the folders that the agent's own config lists as projects.
+fn known_projects(agent: &Agent, app: &AppContext) -> Vec<PathBuf> {
+    let paths = (agent.native_config.user_config_paths)(&app.env).unwrap_or_default();
+    let mut projects = Vec::new();
+    for config in paths.iter().filter_map(|path| fs::read_config(path).ok()) {
+        let listed = config.get("projects").and_then(|projects| projects.as_object());
+        projects.extend(listed.into_iter().flatten().map(|(folder, _)| PathBuf::from(folder)));
+    }
+    projects
+}
