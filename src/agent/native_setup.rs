@@ -111,9 +111,9 @@ impl LoadedSetup {
             .map(PathBuf::as_path)
     }
 
-    /// Returns whether one of the agent's files of instructions has just this text.
-    pub fn has_instructions(&self, text: &str) -> bool {
-        self.instructions.iter().any(|file| file.text.trim() == text.trim())
+    /// Returns whether the agent reads `file` as instructions, or another file with the same text.
+    pub fn has_instructions(&self, file: &MarkdownFile) -> bool {
+        self.instructions.iter().any(|own| own.is_same_as(file))
     }
 
     /// Returns whether the agent loads the source of `skill`, or a skill with its name and description.

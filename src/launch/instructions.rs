@@ -9,18 +9,17 @@ use crate::model::limits;
 use crate::project::Problems;
 use crate::prompt::brief;
 use crate::sys::env::Env;
-use crate::sys::markdown_imports;
+use crate::sys::markdown_imports::{self, MarkdownFile};
 
-/// Returns the texts of a file of instructions, and of each file that it imports.
-pub fn read_instructions(env: &Env, path: &Path) -> Result<Vec<String>> {
+/// Returns a file of instructions, and each file that it imports.
+pub fn read_instructions(env: &Env, path: &Path) -> Result<Vec<MarkdownFile>> {
     let may_follow = |_: &Path| true;
     let files = markdown_imports::read(env, path, limits::INSTRUCTIONS_BYTES, &may_follow)?;
-    let texts: Vec<_> = files.into_iter().map(|file| file.text).collect();
-    let total_bytes = texts.iter().map(String::len).sum();
+    let total_bytes = files.iter().map(|file| file.text.len()).sum();
     limits::INSTRUCTIONS_BYTES
         .check(total_bytes)
         .map_err(|error| error.with_context(path.display()))?;
-    Ok(texts)
+    Ok(files)
 }
 
 /// Renders the instructions that the agent does not load by itself, or else an empty string. A file
@@ -31,24 +30,25 @@ pub(super) fn render(
     loaded: &LoadedSetup,
     problems: &mut Problems,
 ) -> String {
-    let mut texts: Vec<String> = Vec::new();
+    let mut files: Vec<MarkdownFile> = Vec::new();
     for Instructions { name, text } in stored {
         let current = match env.expand_home(name) {
             Ok(path) if path.is_file() => read_instructions(env, &path),
-            _ => Ok(vec![text.clone()]),
+            _ => Ok(vec![MarkdownFile { path: name.into(), text: text.clone() }]),
         };
         let current = current.unwrap_or_else(|error| {
             problems.add(error);
             Vec::new()
         });
-        for text in current {
-            let is_known = loaded.has_instructions(&text)
-                || texts.iter().any(|other| other.trim() == text.trim());
-            if !is_known && !text.trim().is_empty() {
-                texts.push(text);
+        for file in current.into_iter().filter(|file| !file.text.trim().is_empty()) {
+            if !loaded.has_instructions(&file) && !files.iter().any(|other| other.is_same_as(&file))
+            {
+                files.push(file);
             }
         }
     }
-    let rendered = brief::render_user_instructions(&texts);
-    if rendered.is_empty() { rendered } else { env.secrets().masked(&rendered) }
+    if files.is_empty() {
+        return String::new();
+    }
+    env.secrets().masked(&brief::render_user_instructions(files.iter().map(|file| &*file.text)))
 }

@@ -130,14 +130,20 @@ fn refuse_discovery(message: &ClientJsonRpcMessage) -> Option<ServerJsonRpcMessa
 
 /// Describes a failure without the URL or the server's own words, either of which may hold a secret.
 fn describe(error: StreamableHttpError<reqwest::Error>) -> String {
-    match error {
-        StreamableHttpError::Client(error) => http::request_error(error).message,
-        StreamableHttpError::AuthRequired(_) => LOGIN_NEEDED.to_owned(),
-        StreamableHttpError::HttpStatus(status) if status.status == 401 => LOGIN_NEEDED.to_owned(),
-        StreamableHttpError::HttpStatus(status) => {
-            format!("the server answered with status {}", status.status)
+    let status = match error {
+        StreamableHttpError::Client(error) => return http::request_error(error).message,
+        StreamableHttpError::AuthRequired(_) => return LOGIN_NEEDED.to_owned(),
+        StreamableHttpError::HttpStatus(error) => Some(error.status),
+        // The library gives any other status only in this text, as in `HTTP 404 Not Found: …`.
+        StreamableHttpError::UnexpectedServerResponse(text) => {
+            text.split(' ').nth(1).and_then(|word| word.parse().ok())
         }
-        _ => "the server did not answer as MCP's streamable HTTP transport requires".to_owned(),
+        _ => None,
+    };
+    match status {
+        Some(401) => LOGIN_NEEDED.to_owned(),
+        Some(status) => format!("the server answered with status {status}"),
+        None => "the server did not answer as MCP's streamable HTTP transport requires".to_owned(),
     }
 }
 

@@ -306,9 +306,10 @@ impl Fetcher {
             return Ok(());
         }
         let draft = self.pinned_dir.join("draft");
-        fs::remove(&draft)?;
+        for leftover in [&draft, &folder].into_iter().filter(|path| path.exists()) {
+            fs::remove(leftover)?;
+        }
         fs::write_files(&draft, files, FileAccess::ReadOnly)?;
-        fs::remove(&folder)?;
         std::fs::rename(&draft, &folder).io_context("create", &folder)
     }
 }

@@ -3,7 +3,7 @@
 //! Each item is trusted by the digest of all that it says, so a change needs a new agreement. The
 //! record is an empty file, `SCOPE/DIGEST`, in a folder that the sandbox cannot write to.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::client::AppContext;
 use crate::error::{IoContext, Result};
@@ -54,13 +54,17 @@ impl TrustItem {
     }
 
     pub fn revoke(&self) -> Result<()> {
-        fs::remove(&self.record)
+        remove_if_present(&self.record)
     }
 }
 
 /// Withdraws every agreement in `scope`, also those to earlier versions of its items.
 pub fn revoke_all(app: &AppContext, scope: &str) -> Result<()> {
-    fs::remove(&scope_dir(app, scope))
+    remove_if_present(&scope_dir(app, scope))
+}
+
+fn remove_if_present(path: &Path) -> Result<()> {
+    if path.exists() { fs::remove(path) } else { Ok(()) }
 }
 
 fn scope_dir(app: &AppContext, scope: &str) -> PathBuf {

@@ -111,13 +111,10 @@ pub fn render_team_notes(notes: &[Memory]) -> String {
     rendered
 }
 
-/// Renders the user's standing instructions, which are `texts`, or else an empty string.
-pub fn render_user_instructions(texts: &[String]) -> String {
-    if texts.is_empty() {
-        return String::new();
-    }
+/// Renders the section of the prompt with the user's standing instructions, which are `texts`.
+pub fn render_user_instructions<'a>(texts: impl Iterator<Item = &'a str>) -> String {
     let heading = "# The user's standing instructions\nFollow these in every project.";
-    join_sections([heading].into_iter().chain(texts.iter().map(|text| text.trim())))
+    join_sections([heading].into_iter().chain(texts.map(str::trim)))
 }
 
 /// Renders a note as one list item, with its text truncated to `max_chars`.

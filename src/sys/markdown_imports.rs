@@ -22,6 +22,13 @@ pub struct MarkdownFile {
     pub text: String,
 }
 
+impl MarkdownFile {
+    /// Returns whether both are one file, or have the same text.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.path == other.path || self.text.trim() == other.text.trim()
+    }
+}
+
 /// Returns the file at `path`, followed by each file that it imports, directly or indirectly. An
 /// import is followed only if it names a file, and `may_follow` accepts that file's real path.
 pub fn read(

@@ -113,6 +113,21 @@ fn requests(
         ("files/send", Limited, json!({"id": id, "session": id, "name": "n", "content": "00"})),
         ("files/list", Full, json!({"limit": 9})),
         ("files/get", Full, json!({"id": id})),
+        ("instructions/save", Full, json!({"name": "~/a.md", "text": "mine"})),
+        ("instructions/list", Limited, json!(null)),
+        ("instructions/remove", Full, json!({"name": "~/rules.md"})),
+        (
+            "mcp/add",
+            Full,
+            json!({"scope": "global", "name": "a", "definition": {"command": "a"}, "force": true}),
+        ),
+        ("mcp/list", Limited, json!(null)),
+        ("mcp/remove", Full, json!({"scope": "global", "name": "anas"})),
+        (
+            "memory/forget-removed",
+            Limited,
+            json!({"source": "a.md", "scope": "workspace", "current_digests": []}),
+        ),
         ("memory/recall", Limited, json!({"query": "anas secret", "limit": 10})),
         ("memory/list", Limited, json!({"forgotten": false, "unpinned": false})),
         ("memory/remember", Limited, json!({"note": new_note, "replaces": note_id})),
@@ -223,7 +238,7 @@ fn requests(
         ("users/list", Owner, json!(null)),
         ("users/reset", Owner, json!({"name": "cy"})),
         ("users/remove", Owner, json!({"name": "cy", "unshare": false})),
-        ("workspace/briefing", Limited, json!(null)),
+        ("workspace/briefing", Limited, json!({"known_files": []})),
         ("workspace/get", Limited, json!(null)),
         ("workspace/list", Plain, json!(null)),
         ("workspace/summarize", Plain, json!(null)),
@@ -292,6 +307,9 @@ fn every_op_refuses_no_token_a_revoked_one_too_few_rights_and_anothers_data() {
     ana.run_ok("cyborgy roles assign anas");
     ana.run_ok(&format!("cyborgy memory add --scope user --pin '{PRIVATE_MARKER} everywhere'"));
     let note_id = ana.run_ok(&format!("cyborgy memory add {PRIVATE_MARKER}"));
+    ana.run_ok(&format!("cyborgy mcp add anas --global -- {PRIVATE_MARKER}"));
+    ana.write("home/rules.md", PRIVATE_MARKER);
+    ana.run_ok("cyborgy instructions add ../home/rules.md");
     let token_name = PRIVATE_MARKER.to_lowercase().replace('_', "-");
     let anas_token = ana.run_json(&format!("cyborgy tokens create {token_name}"));
     ana.set_env("CYBORGY_WORKSPACE", "anas-other");

@@ -255,3 +255,16 @@ fn an_imported_cybo_is_a_snapshot_of_its_files() {
     world.run("cyborgy --cybo atlas claude").assert_failure(1, "no cybo is named `atlas`");
     assert_eq!(world.read("atlas/soul.md"), "Second.");
 }
+
+#[test]
+fn a_stored_cybo_that_differs_from_its_folder_and_an_agent_given_as_a_cybo_are_explained() {
+    let world = World::new();
+    world.install_stand_in("claude");
+    world.run_ok("cybo init --name Atlas");
+    world.run_ok("cybo link");
+    world.run_ok("cyborgy cybo import");
+    assert_eq!(world.run("cyborgy --cybo atlas claude").stderr, "");
+    world.write("app/soul.md", "A new soul.");
+    assert!(world.run("cyborgy --cybo atlas claude").stderr.contains("differs from it"));
+    world.run("cybo @atlas --agent codex hello").assert_failure(1, "--engine codex");
+}

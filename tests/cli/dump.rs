@@ -43,6 +43,10 @@ pub fn seed_all_tables(world: &World) {
     world.run_ok(&format!("cyborgy memory add new --replaces {old_note_id}"));
 
     world.run_ok("cyborgy roles create r --skill ship --instructions Go");
+    world.run_ok("cyborgy mcp add mine --global -- a");
+    world.run_ok("cyborgy mcp add pager --role r -- b");
+    world.write("home/rules.md", "Be brief.");
+    world.run_ok("cyborgy instructions add ../home/rules.md");
     world.run_ok("cyborgy roles assign r");
     world.run_ok("cyborgy workspace share");
     world.run_ok("cyborgy tokens create ci --role r --days 9");
@@ -132,7 +136,9 @@ fn every_table_is_restored_from_a_dump_or_is_listed_as_left_out() {
 
     let dump = server.world.run_ok("cyborgy export");
     let first_import = import_from_stdin(&copy, &dump).assert_success();
-    assert!(first_import.stderr.starts_with("Added 1 API, 1 cybo, 62 events, 1 file, 453 notes"));
+    assert!(first_import.stderr.starts_with(
+        "Added 1 API, 2 MCP servers, 1 cybo, 62 events, 1 file, 1 instructions file, 453 notes"
+    ));
     let second_import = import_from_stdin(&copy, &dump).assert_success();
     assert!(second_import.stderr.starts_with("Added nothing."));
 
@@ -193,7 +199,7 @@ fn importing_a_damaged_dump_fails_and_the_intact_one_can_still_be_imported() {
         (dump[..dump.len() - 40].to_owned(), "damaged or cut short"),
         ([&lines[..50], &lines[51..]].concat().join("\n"), "lost or gained lines"),
         (dump.replace("\"data.bin\"", "\"../data.bin\""), "is not a path inside the skill"),
-        (dump.replacen(":1,", ":2,", 1), "the dump has format 2"),
+        (dump.replacen(":2,", ":3,", 1), "the dump has format 3"),
         ("- a note".to_owned(), "cyborgy memory import"),
         (String::new(), "this is not a Cyborgy dump"),
     ] {

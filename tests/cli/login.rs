@@ -178,6 +178,8 @@ fn each_version_of_a_skill_is_downloaded_only_once() {
     for (name, description) in [("one", "First."), ("two", "Second."), ("two", "Changed.")] {
         world.write_skill(name, description);
         world.run_ok(&format!("cyborgy skills install ../{name}"));
+        // With its folder at hand, a skill would not be downloaded at all.
+        std::fs::remove_dir_all(world.path(name)).unwrap();
         world.run_ok("cyborgy workspace sync");
     }
     let download_count = server.log().matches("skills/pieces").count();

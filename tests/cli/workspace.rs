@@ -67,7 +67,7 @@ fn a_folder_keeps_its_notes_skills_and_role_when_it_becomes_a_repository_with_an
     exit status: 0
     --- stdout
     Workspace  example.com/acme/app
-    Role       tester
+    Role       tester (assigned)
     Skills     pdf (workspace)
     ");
 }

@@ -53,7 +53,7 @@ fn a_changed_origin_or_a_moved_folder_is_reported_and_can_be_merged() {
             assert!(output.stderr.contains("workspace merge"), "{output}");
         }
         let expected_workspaces = json!([
-            {"id": old_id, "notes": 1, "skills": 0, "role": "reviewer", "is_shared": false},
+            {"id": old_id, "notes": 1, "skills": 0, "mcp_servers": 0, "role": "reviewer", "is_shared": false},
         ]);
         assert_eq!(world.run_json("cyborgy workspace list"), expected_workspaces);
 

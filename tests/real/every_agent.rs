@@ -86,7 +86,12 @@ pub fn agent_case(agent: &str) -> AgentCase {
 impl AgentCase {
     /// Returns a reply that calls one of Cyborgy's MCP tools in the way that this agent expects.
     pub fn tool_call(&self, tool: &str, input: Value) -> ModelReply {
-        let name = format!("{}{tool}", self.tool_prefix);
+        self.server_tool_call("cyborgy", tool, input)
+    }
+
+    /// Returns a reply that calls a tool of the MCP server with the name `server`.
+    pub fn server_tool_call(&self, server: &str, tool: &str, input: Value) -> ModelReply {
+        let name = format!("{}{tool}", self.tool_prefix.replace("cyborgy", server));
         if self.agent == "grok" {
             // Grok's model calls every MCP tool through one generic tool.
             let wrapped_input = json!({"tool_name": name, "tool_input": input});

@@ -57,8 +57,9 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
 
 /// Stores the file at `path` as instructions.
 pub async fn add(path: &Path, app: &AppContext, ui: &Ui) -> Result<()> {
-    let texts = launch::read_instructions(&app.env, path)?;
-    let text = app.env.secrets().masked(&brief::join_sections(texts.iter().map(String::as_str)));
+    let files = launch::read_instructions(&app.env, path)?;
+    let text =
+        app.env.secrets().masked(&brief::join_sections(files.iter().map(|file| &*file.text)));
     let name = name_of(path, app)?;
     app.call(SaveInstructions(Instructions { name: name.clone(), text })).await?;
     ui.status(format!("Every agent now follows {name}"));

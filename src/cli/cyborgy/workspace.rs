@@ -291,7 +291,7 @@ impl Details {
         let servers = self.mcp_servers.iter().map(|Origin { name, from, is_trusted }| {
             format!("{name} ({from}{})", if *is_trusted { "" } else { ", not trusted" })
         });
-        ui.fields(&[
+        let mut fields = vec![
             ("Workspace", workspace.id.clone()),
             ("Project file", self.project_file.iter().map(|path| path.to_string_lossy()).collect()),
             ("Role", role),
@@ -300,6 +300,8 @@ impl Details {
             ("Team notes", comma_separated(&self.team_notes)),
             ("Instructions", comma_separated(&self.instructions)),
             ("Shared by", comma_separated(&self.shared_by)),
-        ])
+        ];
+        fields.retain(|(_, value)| !value.is_empty());
+        ui.fields(&fields)
     }
 }

@@ -99,7 +99,9 @@ impl World {
 
     /// Resolves a path against the world's root. An absolute path is returned unchanged.
     pub fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
-        self.root.path().join(relative)
+        // The output of `run` has this placeholder for the root.
+        let relative = relative.as_ref();
+        self.root.path().join(relative.strip_prefix("[WORLD]").unwrap_or(relative))
     }
 
     /// Sets an environment variable for later commands.

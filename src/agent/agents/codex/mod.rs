@@ -12,8 +12,8 @@ use crate::agent::native_setup::{NativeSetup, SHARED_SKILLS_DIR, SetupPaths};
 use crate::agent::protocol::CodexAppServer;
 use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
-    Agent, AgentArgs, Invocation, LaunchContext, MAX_ARGUMENT_BYTES, McpServerConfig, ModelSource,
-    ModelSourceKind, UsageSource,
+    Agent, AgentArgs, ApprovalPolicy, DriverOptions, Invocation, LaunchContext, MAX_ARGUMENT_BYTES,
+    McpServerConfig, ModelSource, ModelSourceKind, UsageSource,
 };
 use crate::error::Result;
 use crate::model::skill::SkillFiles;
@@ -161,7 +161,14 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
     let overlay = (launch.publish_overlay)(files)?;
     let instructions_file = format!("{}/instructions.md", fs::path_to_str(&overlay)?);
     overrides.extend(mcp_server_overrides(&launch.mcp_server, &instructions_file));
-    overrides.extend(launch.other_servers.iter().flat_map(other_server_overrides));
+    let is_headless = launch.driver_options.is_some() || args.has_any(&[AGENT.headless_arg]);
+    if is_headless && !launch.other_servers.is_empty() {
+        // By default, Codex would begin a turn before a slow server has listed its tools.
+        overrides.push(format!("mcp_optional_startup_grace_ms={}", SERVER_START_SECONDS * 1000));
+    }
+    for server in launch.other_servers {
+        overrides.extend(other_server_overrides(server, launch.driver_options));
+    }
 
     let extra_args = overrides.into_iter().flat_map(|assignment| ["-c".to_owned(), assignment]);
     Ok(Invocation::new(extra_args, args))
@@ -189,17 +196,25 @@ fn mcp_server_overrides(server: &McpServerConfig, instructions_file: &str) -> Ve
 }
 
 /// Returns the `key=value` overrides that add a third-party MCP server.
-fn other_server_overrides(server: &McpServerConfig) -> Vec<String> {
+fn other_server_overrides(
+    server: &McpServerConfig,
+    driver_options: Option<&DriverOptions>,
+) -> Vec<String> {
     let setting = |key: &str, value: Value| format!("mcp_servers.{}.{key}={value}", server.name);
-    if let Some(url) = &server.url {
-        return vec![setting("url", url.into())];
+    let mut overrides = match &server.url {
+        Some(url) => vec![setting("url", url.into())],
+        None => vec![
+            setting("command", Value::from(&server.command)),
+            setting("args", Value::from_iter(&server.args)),
+            setting("env_vars", Value::from_iter(&server.forwarded_env_vars)),
+        ],
+    };
+    overrides.push(setting("startup_timeout_sec", SERVER_START_SECONDS.into()));
+    if driver_options.is_some_and(|options| options.approval == ApprovalPolicy::Ask) {
+        // By default, Codex takes a server's own word that a tool is harmless.
+        overrides.push(setting("default_tools_approval_mode", "prompt".into()));
     }
-    vec![
-        setting("command", Value::from(&server.command)),
-        setting("args", Value::from_iter(&server.args)),
-        setting("env_vars", Value::from_iter(&server.forwarded_env_vars)),
-        setting("startup_timeout_sec", SERVER_START_SECONDS.into()),
-    ]
+    overrides
 }
 
 /// Builds our MCP server's config entry. Codex gives a server only the environment variables that

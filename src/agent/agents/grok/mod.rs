@@ -97,14 +97,7 @@ pub static AGENT: Agent = Agent {
             own.and(SetupPaths::new(&claude_dir, &["CLAUDE.md"], &["skills"], &["commands"]))
                 .with_shared_skills(env)
         },
-        project_paths: |_, dir| {
-            SetupPaths::new(
-                dir,
-                &["AGENTS.md", "CLAUDE.md"],
-                &[".grok/skills", ".claude/skills", SHARED_SKILLS_DIR],
-                &[],
-            )
-        },
+        project_paths,
         follows_imports: false,
         skill_keys: &[],
     },
@@ -129,6 +122,24 @@ pub static AGENT: Agent = Agent {
 
 fn home_dir(env: &Env) -> Result<PathBuf> {
     env.var_dir_or_home("GROK_HOME", ".grok")
+}
+
+/// Returns what Grok loads from a project's folder, which is nothing unless it trusts that.
+fn project_paths(env: &Env, dir: &Path) -> SetupPaths {
+    let trust_file =
+        home_dir(env).and_then(|home| fs::read_config(&home.join("trusted_folders.toml")));
+    let trust = Value::Object(trust_file.unwrap_or_default());
+    let decision =
+        dir.ancestors().find_map(|folder| trust["folders"][folder.to_str()?]["trusted"].as_bool());
+    if decision != Some(true) {
+        return SetupPaths::default();
+    }
+    SetupPaths::new(
+        dir,
+        &["AGENTS.md", "CLAUDE.md"],
+        &[".grok/skills", ".claude/skills", SHARED_SKILLS_DIR],
+        &[],
+    )
 }
 
 fn remove_harmless_keys(_path: &Path, settings: &mut ConfigEntry) {
@@ -272,7 +283,9 @@ fn build_driver_args(options: &DriverOptions) -> Result<Vec<String>> {
 /// Returns the `_meta` of an ACP session. It carries our instructions and, if the user approves
 /// tool calls, a hook that Grok calls before each tool call.
 fn session_meta(options: &DriverOptions) -> Value {
-    let mut meta = json!({"rules": options.protocol_instructions});
+    // Without the hint, Grok would begin a turn before a slow MCP server has listed its tools.
+    let mut meta =
+        json!({"rules": options.protocol_instructions, "startupHints": {"nonInteractive": true}});
     if options.approval == ApprovalPolicy::Ask {
         meta["x.ai/hooks"] =
             json!({"PreToolUse": [{"matcher": "*", "hookCallbackIds": ["cyborgy"]}]});

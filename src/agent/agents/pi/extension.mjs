@@ -153,7 +153,7 @@ function requireApprovalForNetworkTools(pi, { name: serverName }) {
  * @param {string} tool
  */
 function mcpToolName(serverName, tool) {
-  return `mcp__${serverName.replaceAll("-", "_")}__${tool}`;
+  return `mcp__${serverName}__${tool}`.replaceAll(/\W/g, "_");
 }
 
 /**
