@@ -45,6 +45,8 @@ pub struct DriverOptions {
     pub preface: Option<String>,
     /// The MCP servers in ACP's format, for an agent that accepts them only when a session is opened.
     pub mcp_servers: Vec<serde_json::Value>,
+    /// Whether we give the agent third-party MCP servers, which may take seconds to start.
+    pub has_third_party_servers: bool,
 }
 
 impl DriverOptions {

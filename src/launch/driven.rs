@@ -56,6 +56,7 @@ pub fn prepare_driven_agent(
     let mut options = DriverOptions {
         protocol_instructions: invocation.protocol_instructions.take(),
         preface: invocation.preface.take(),
+        has_third_party_servers: !inputs.briefing.mcp_servers.is_empty(),
         ..options.clone()
     };
 

@@ -105,7 +105,10 @@ fn assert_wrapper_calls_each_transport(agent: &str, world: &World, model: &MockM
     let http = HttpServer::start(world);
     world.run_ok(&format!("cyborgy mcp add plain --global --url {}", http.url));
     world.run_ok(&format!("cyborgy mcp add keyed --global --env LAB_TOKEN --url {}", http.url));
-    model.set_script(["lab", "plain", "keyed"].map(|server| echo_call(agent, server, server)));
+    // Unless we drive it, Grok begins at once, and adds a slow server's tools during the turn.
+    let pause = (agent == "grok").then(|| shell_tool_call(agent, "sleep 6"));
+    let calls = ["lab", "plain", "keyed"].map(|server| echo_call(agent, server, server));
+    model.set_script(pause.into_iter().chain(calls));
     let headless_args = agent_case(agent).headless_args;
     world.run_ok(&format!("cyborgy {agent} {headless_args} {}", approval_args(agent)));
     model.assert_received(&["Echo: lab", "Echo: plain", "Echo: keyed"]);

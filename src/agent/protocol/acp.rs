@@ -48,6 +48,9 @@ pub struct AcpDialect {
     /// Whether a tool call's input may arrive just after its permission request, in the update that
     /// says that the call has started.
     pub sends_tool_input_late: bool,
+    /// The notification that says that the MCP servers have started, for an agent that would begin
+    /// a turn without the tools of a slow one.
+    pub servers_ready_notification: Option<&'static str>,
     pub token_reports: TokenReports,
 }
 
@@ -57,6 +60,7 @@ impl AcpDialect {
         session_meta: |_| json!({}),
         auto_reply: |_, _| None,
         sends_tool_input_late: false,
+        servers_ready_notification: None,
         token_reports: TokenReports::TurnTotal,
     };
 }
@@ -69,6 +73,8 @@ pub struct Acp {
     /// The session's id, once it is open. It is `None` while the agent replays the history of a
     /// resumed conversation, so those updates are not mistaken for part of the turn.
     session_id: Option<Value>,
+    /// The notification that has yet to arrive before the first prompt may be sent.
+    awaited_notification: Option<&'static str>,
     /// The known fields of each unfinished tool call, keyed by the call's id. They are kept because
     /// a permission request may refer to a call without repeating them. The extra field `announced`
     /// is set once the call's event has been emitted.
@@ -91,11 +97,14 @@ impl Acp {
 
     /// Creates the protocol for an agent that speaks the given `dialect`.
     pub fn start_with_dialect(options: &DriverOptions, dialect: AcpDialect) -> Box<dyn Protocol> {
+        let awaited_notification =
+            dialect.servers_ready_notification.filter(|_| options.has_third_party_servers);
         Box::new(Self {
             dialect,
             options: options.clone(),
             rpc: JsonRpc::default(),
             session_id: None,
+            awaited_notification,
             tool_calls: BTreeMap::new(),
             deferred_requests: BTreeMap::new(),
             is_silent_since_denial: false,
@@ -152,9 +161,16 @@ impl Acp {
             Some(resume_id) => json!(resume_id),
             None => result["sessionId"].clone(),
         };
-        let actions = vec![ProtocolAction::conversation(&session_id), ProtocolAction::Ready];
+        let mut actions = vec![ProtocolAction::conversation(&session_id)];
         self.session_id = Some(session_id);
+        actions.extend(self.ready_action());
         actions
+    }
+
+    /// Returns the action that lets the first prompt be sent, unless something is still awaited.
+    fn ready_action(&self) -> Option<ProtocolAction> {
+        let is_ready = self.session_id.is_some() && self.awaited_notification.is_none();
+        is_ready.then_some(ProtocolAction::Ready)
     }
 
     /// Ends the turn. `result` is the result of `session/prompt`, or null if that request failed.
@@ -368,6 +384,12 @@ impl Protocol for Acp {
                 vec![self.on_initialized(result)]
             }
             IncomingMessage::Response(_, Ok(result)) => self.on_session_opened(result),
+            IncomingMessage::Notification(method, _)
+                if self.awaited_notification == Some(method) =>
+            {
+                self.awaited_notification = None;
+                Vec::from_iter(self.ready_action())
+            }
             IncomingMessage::Notification("session/update", params)
                 if self.session_id.as_ref() == Some(&params["sessionId"]) =>
             {

@@ -72,6 +72,7 @@ pub static AGENT: Agent = Agent {
             let dialect = AcpDialect {
                 session_meta,
                 auto_reply,
+                servers_ready_notification: Some("_x.ai/mcp_initialized"),
                 token_reports: TokenReports::ResponseNotifications,
                 ..AcpDialect::STANDARD
             };
@@ -283,9 +284,7 @@ fn build_driver_args(options: &DriverOptions) -> Result<Vec<String>> {
 /// Returns the `_meta` of an ACP session. It carries our instructions and, if the user approves
 /// tool calls, a hook that Grok calls before each tool call.
 fn session_meta(options: &DriverOptions) -> Value {
-    // Without the hint, Grok would begin a turn before a slow MCP server has listed its tools.
-    let mut meta =
-        json!({"rules": options.protocol_instructions, "startupHints": {"nonInteractive": true}});
+    let mut meta = json!({"rules": options.protocol_instructions});
     if options.approval == ApprovalPolicy::Ask {
         meta["x.ai/hooks"] =
             json!({"PreToolUse": [{"matcher": "*", "hookCallbackIds": ["cyborgy"]}]});
