@@ -30,8 +30,12 @@ const MIN_ID_PREFIX_CHARS: usize = 4;
 const MAX_HANDOVER_DELAY: Duration = Duration::from_secs(60 * 60);
 
 const COLUMNS: &str = "number, id, agent, title, folder, home_workspace, started_at, updated_at, \
-                       native_id, session, parent_id, forked_from_id, is_subagent, passage_count, \
-                       path, has_content";
+                       native_id, session, parent_id, forked_from_id, is_subagent, path, \
+                       has_content, thread";
+/// The condition of a [`Filter`], whose values [`History::query_filtered`] binds.
+const FILTER_CONDITION: &str = "\
+    (:workspaces IS NULL OR home_workspace IN (SELECT value FROM json_each(:workspaces))) \
+    AND (:agent IS NULL OR agent = :agent) AND (:since IS NULL OR updated_at >= :since)";
 
 /// One transcript in the index.
 #[derive(Debug, Clone, Serialize)]
@@ -57,11 +61,11 @@ pub struct Conversation {
     #[serde(skip)]
     pub(super) is_subagent: bool,
     #[serde(skip)]
-    pub(super) passage_count: u32,
-    #[serde(skip)]
     path: String,
     #[serde(skip)]
     has_content: bool,
+    #[serde(skip)]
+    thread: String,
     /// The shell command that continues it. It is empty until [`Self::with_resume_command`] is called.
     pub resume: String,
 }
@@ -98,16 +102,16 @@ impl Conversation {
             parent_id: row.get(10)?,
             forked_from_id: row.get(11)?,
             is_subagent: row.get(12)?,
-            passage_count: row.get(13)?,
-            path: text(14)?,
-            has_content: row.get(15)?,
+            path: text(13)?,
+            has_content: row.get(14)?,
+            thread: row.get(15)?,
             resume: String::new(),
         })
     }
 
     /// Returns a key that is the same for all the conversations of one thread.
-    pub(super) fn thread_key(&self) -> (&str, &str) {
-        self.session.as_deref().map_or(self.family_key(), |session| ("", session))
+    pub(super) fn thread_key(&self) -> &str {
+        &self.thread
     }
 
     /// Returns a key that is the same for a conversation and for those of its subagents.
@@ -270,22 +274,32 @@ impl History {
 
     /// Returns the conversations that `filter` selects, also those of subagents, the most recent first.
     pub(super) fn load_conversations(&self, filter: &Filter) -> Result<Vec<Conversation>> {
-        let mut query = self.db.prepare_cached(&format!(
-            "SELECT {COLUMNS} FROM kept
-             WHERE (:workspaces IS NULL OR home_workspace IN (SELECT value FROM json_each(:workspaces)))
-                 AND (:agent IS NULL OR agent = :agent)
-                 AND (:since IS NULL OR updated_at >= :since)"
-        ))?;
+        let mut conversations = self.query_filtered(COLUMNS, filter, Conversation::from_row)?;
+        conversations
+            .sort_by_cached_key(|found| std::cmp::Reverse((found.updated_at, found.number)));
+        Ok(conversations)
+    }
+
+    pub(super) fn load_conversation(&self, number: i64) -> Result<Conversation> {
+        let sql = format!("SELECT {COLUMNS} FROM kept WHERE number = ?");
+        Ok(self.db.prepare_cached(&sql)?.query_one([number], Conversation::from_row)?)
+    }
+
+    /// Returns `columns` of each conversation that `filter` selects, as `from_row` reads them.
+    pub(super) fn query_filtered<T>(
+        &self,
+        columns: &str,
+        filter: &Filter,
+        from_row: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>> {
+        let sql = format!("SELECT {columns} FROM kept WHERE {FILTER_CONDITION}");
+        let mut query = self.db.prepare_cached(&sql)?;
         let values = named_params! {
             ":workspaces": filter.workspace_ids.as_ref().map(|ids| json!(ids).to_string()),
             ":agent": filter.agent,
             ":since": filter.since.map(Timestamp::as_microsecond),
         };
-        let mut conversations: Vec<_> =
-            query.query_map(values, Conversation::from_row)?.collect::<Result<_, _>>()?;
-        conversations
-            .sort_by_cached_key(|found| std::cmp::Reverse((found.updated_at, found.number)));
-        Ok(conversations)
+        Ok(query.query_map(values, from_row)?.collect::<Result<_, _>>()?)
     }
 
     /// Returns the numbers of the conversations that lead up to `conversation` and that one, oldest

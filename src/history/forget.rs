@@ -6,6 +6,7 @@ use serde_json::json;
 use strum::IntoStaticStr;
 
 use super::block::PASSAGE_BITS;
+use super::listing::Listing;
 use super::{Conversation, Filter, History, history_dir};
 use crate::error::{Error, Result};
 use crate::model::text;
@@ -41,7 +42,7 @@ impl History {
         let _lock = fs::lock_dir(&history_dir(&self.dirs))?;
         let count = count_listed(&self.load_conversations(&Filter::default())?);
         let transaction = self.db.unchecked_transaction()?;
-        for id in self.list_transcripts(&mut Vec::new()).keys() {
+        for id in Listing::new(&self.env).jobs().keys() {
             self.db.execute("INSERT OR IGNORE INTO conversations (id) VALUES (?)", [id])?;
         }
         // This is much faster than deleting one passage after the other.

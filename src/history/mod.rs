@@ -7,6 +7,7 @@ mod block;
 mod conversations;
 mod forget;
 mod job;
+mod listing;
 mod search;
 mod session_log;
 mod sync;
@@ -86,20 +87,22 @@ impl Filter {
 }
 
 impl History {
-    /// Opens the index, and brings it up to date. `on_progress` gets the number of bytes that have
-    /// been read, and the number that there are to read.
-    pub fn open_current(
+    /// Opens the index, brings it up to date, and runs `query` on it. That may run twice, and must
+    /// change nothing. `on_progress` gets the number of bytes that have been read, and the number
+    /// that there are to read.
+    pub fn open_current<T>(
         app: &AppContext,
         on_progress: &dyn Fn(u64, u64),
-    ) -> Result<(Self, SyncReport)> {
+        query: impl Fn(&Self) -> Result<T>,
+    ) -> Result<(Self, T, SyncReport)> {
         let settings = Settings::read(app)?;
         if !settings.is_enabled {
             return Err(Error::failed("history is turned off on this machine")
                 .hint("to turn it on, remove `enabled = false` under `[history]` in config.toml"));
         }
-        let mut history = Self::open_with(app, settings)?;
-        let report = history.sync(on_progress)?;
-        Ok((history, report))
+        let history = Self::open_with(app, settings)?;
+        let (found, report) = history.sync_and_query(on_progress, query)?;
+        Ok((history, found, report))
     }
 
     /// Brings the index up to date and runs `work` on it, without blocking the async runtime.
@@ -109,7 +112,7 @@ impl History {
     ) -> Result<T> {
         let app = app.clone();
         on_blocking_thread(move || {
-            let (history, _report) = Self::open_current(&app, &|_, _| {})?;
+            let (history, (), _report) = Self::open_current(&app, &|_, _| {}, |_| Ok(()))?;
             work(&history)
         })
         .await

@@ -29,6 +29,12 @@ CREATE TABLE conversations (
     passage_count INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX conversations_by_native_id ON conversations (agent, native_id);
+-- Every search reads these two in place of the whole table.
+CREATE INDEX conversations_for_search ON conversations (
+    state, agent, native_id, parent_id, id, workspace, is_subagent, passage_count, updated_at
+);
+CREATE INDEX conversations_with_problems ON conversations (path)
+WHERE problem IS NOT NULL OR skipped_count > 0;
 
 -- A conversation's events, as compressed JSON, in the order of `number`.
 CREATE TABLE blocks (
@@ -78,13 +84,19 @@ CREATE TABLE handovers (
     source TEXT NOT NULL
 );
 
--- What the last sync has taken into account.
-CREATE TABLE progress (excluded_folders TEXT NOT NULL, session_log_bytes INTEGER NOT NULL);
-INSERT INTO progress VALUES ('', 0);
+-- What the last sync has taken into account. `listing` is a hash of the transcripts' names and
+-- versions, and is set only while none of those is left to read.
+CREATE TABLE progress (
+    excluded_folders TEXT NOT NULL,
+    session_log_bytes INTEGER NOT NULL,
+    listing INTEGER
+);
+INSERT INTO progress VALUES ('', 0, NULL);
 
 -- The conversations that are kept. A subagent's belongs to the session of its parent.
 CREATE VIEW kept AS
-SELECT c.*, link.session, coalesce(link.workspace, c.workspace) AS home_workspace
+SELECT c.*, link.session, coalesce(link.workspace, c.workspace) AS home_workspace,
+    coalesce(link.session, c.agent || ' ' || coalesce(c.parent_id, c.native_id, c.id)) AS thread
 FROM conversations AS c
 LEFT JOIN session_links AS link
     ON link.agent = c.agent AND link.native_id = coalesce(c.parent_id, c.native_id)

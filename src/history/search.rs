@@ -51,10 +51,19 @@ pub struct Hit {
 /// A part of a message.
 pub type Passage = Message;
 
+/// What ranking needs of a conversation. The greatest member of a thread stands for it, which is the
+/// latest that is not a subagent's.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Member {
+    is_main_agent: bool,
+    updated_at: Timestamp,
+    number: i64,
+}
+
 /// What a search has found in one thread.
-struct Candidate<'a> {
+struct Candidate {
     /// The conversation that stands for the thread.
-    conversation: &'a Conversation,
+    main_member: Member,
     passage_count: u32,
     /// The terms that occur anywhere in the thread.
     terms: TermSet,
@@ -69,8 +78,7 @@ impl History {
         // Every step has to see the same index, even if another process erases from it meanwhile.
         let _snapshot = self.db.unchecked_transaction()?;
         let terms: Vec<_> = tokenizer::tokenize_query(query).into_iter().take(MAX_TERMS).collect();
-        let conversations = self.load_conversations(filter)?;
-        let (mut candidates, candidate_of_block) = self.group_into_threads(&conversations)?;
+        let (mut candidates, candidate_of_block) = self.group_into_threads(filter)?;
         let (matches, weights) = self.find_passages(&terms, &candidate_of_block)?;
         let score_of = |set: TermSet| {
             let present = weights.iter().enumerate().filter(|(bit, _)| set & (1 << bit) != 0);
@@ -89,7 +97,9 @@ impl History {
         let found = candidates.iter().filter(|candidate| candidate.terms != 0);
         let mut ranked: Vec<_> =
             found.map(|one| (one.score(score_of(one.terms), now), one)).collect();
-        ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+        ranked.sort_unstable_by(|a, b| {
+            b.0.total_cmp(&a.0).then(b.1.main_member.cmp(&a.1.main_member))
+        });
 
         let mut hits: Vec<Hit> = Vec::new();
         for (_, candidate) in ranked {
@@ -97,51 +107,51 @@ impl History {
                 break;
             }
             let passages = self.load_passages(candidate, &terms)?;
-            if !hits.iter().any(|hit| hit.repeats(candidate.conversation, &passages)) {
-                let conversation = candidate.conversation.clone().with_resume_command();
-                hits.push(Hit { conversation, passages });
+            let conversation = self.load_conversation(candidate.main_member.number)?;
+            if !hits.iter().any(|hit| hit.repeats(&conversation, &passages)) {
+                hits.push(Hit { conversation: conversation.with_resume_command(), passages });
             }
         }
         Ok(hits)
     }
 
     /// Returns an empty candidate for each thread, and the candidate to which each block belongs.
-    fn group_into_threads<'a>(
-        &self,
-        conversations: &'a [Conversation],
-    ) -> Result<(Vec<Candidate<'a>>, BlockOwners)> {
-        let mut candidates: Vec<Candidate<'a>> = Vec::new();
-        let mut index_of_thread = HashMap::new();
-        let mut index_of_conversation = HashMap::new();
-        for conversation in conversations.iter().filter(|found| found.passage_count > 0) {
-            let index =
-                *index_of_thread.entry(conversation.thread_key()).or_insert(candidates.len());
+    fn group_into_threads(&self, filter: &Filter) -> Result<(Vec<Candidate>, BlockOwners)> {
+        let columns = "thread, passage_count, NOT is_subagent, coalesce(updated_at, 0), number";
+        let members: Vec<(String, u32, Member)> = self.query_filtered(columns, filter, |row| {
+            let updated_at = Timestamp::from_microsecond(row.get(3)?).unwrap_or_default();
+            let member = Member { is_main_agent: row.get(2)?, updated_at, number: row.get(4)? };
+            Ok((row.get(0)?, row.get(1)?, member))
+        })?;
+
+        let mut candidates = Vec::with_capacity(members.len());
+        let mut index_of_thread = HashMap::with_capacity(members.len());
+        let mut index_of_conversation = HashMap::with_capacity(members.len());
+        for (thread, passage_count, member) in members.iter().filter(|member| member.1 > 0) {
+            let index = *index_of_thread.entry(thread).or_insert(candidates.len());
             if index == candidates.len() {
                 candidates.push(Candidate {
-                    conversation,
+                    main_member: *member,
                     passage_count: 0,
                     terms: 0,
                     best_passages: Vec::new(),
                 });
             }
             let candidate = &mut candidates[index];
-            candidate.passage_count += conversation.passage_count;
-            if candidate.conversation.is_subagent && !conversation.is_subagent {
-                candidate.conversation = conversation;
-            }
-            index_of_conversation.insert(conversation.number, index);
+            candidate.passage_count += passage_count;
+            candidate.main_member = candidate.main_member.max(*member);
+            index_of_conversation.insert(member.number, index);
         }
 
-        let mut owners = Vec::new();
+        let mut owners = BlockOwners::default();
         let mut query = self.db.prepare("SELECT number, conversation FROM blocks")?;
         let mut rows = query.query([])?;
         while let Some(row) = rows.next()? {
             if let Some(index) = index_of_conversation.get(&row.get(1)?) {
-                owners.push((row.get(0)?, *index));
+                owners.insert(row.get(0)?, *index);
             }
         }
-        owners.sort_unstable();
-        Ok((candidates, BlockOwners(owners)))
+        Ok((candidates, owners))
     }
 
     /// Returns the rowid of each passage in `blocks` that has a term, with that term and in order.
@@ -175,7 +185,7 @@ impl History {
         Ok((matches, weights))
     }
 
-    fn load_passages(&self, candidate: &Candidate<'_>, terms: &[String]) -> Result<Vec<Passage>> {
+    fn load_passages(&self, candidate: &Candidate, terms: &[String]) -> Result<Vec<Passage>> {
         let mut query = self.db.prepare_cached("SELECT events FROM blocks WHERE number = ?")?;
         let mut rowids: Vec<_> = candidate.best_passages.iter().map(|(_, rowid)| *rowid).collect();
         rowids.sort_unstable();
@@ -197,18 +207,24 @@ impl History {
     }
 }
 
-/// The numbers of blocks in order, each with the index of its candidate.
-struct BlockOwners(Vec<(i64, usize)>);
+/// The index of each block's candidate, at the number of the block.
+#[derive(Default)]
+struct BlockOwners(Vec<Option<usize>>);
 
 impl BlockOwners {
+    fn insert(&mut self, block_number: u32, candidate_index: usize) {
+        let position = block_number as usize;
+        self.0.resize(self.0.len().max(position + 1), None);
+        self.0[position] = Some(candidate_index);
+    }
+
     /// Returns the index of the candidate that has the passage `rowid`.
     fn get(&self, rowid: i64) -> Option<usize> {
-        let position = self.0.binary_search_by_key(&(rowid >> PASSAGE_BITS), |(block, _)| *block);
-        position.ok().map(|position| self.0[position].1)
+        *self.0.get(usize::try_from(rowid >> PASSAGE_BITS).ok()?)?
     }
 }
 
-impl Candidate<'_> {
+impl Candidate {
     fn add(&mut self, rowid: i64, terms: TermSet, score: f64) {
         self.terms |= terms;
         let place = self.best_passages.partition_point(|(better_score, _)| *better_score >= score);
@@ -224,7 +240,7 @@ impl Candidate<'_> {
         let match_score = best_score + ELSEWHERE_WEIGHT * (all_terms_score - best_score);
         let length_factor =
             1.0 + LENGTH_PENALTY * f64::from(self.passage_count).max(SHORT_PASSAGES).log2();
-        let age_days = now.duration_since(self.conversation.updated_at).as_secs_f64().max(0.0)
+        let age_days = now.duration_since(self.main_member.updated_at).as_secs_f64().max(0.0)
             / SECONDS_PER_DAY;
         let recency_factor = 1.0 + RECENCY_BONUS / (1.0 + age_days / RECENCY_HALF_LIFE_DAYS);
         match_score * recency_factor / length_factor

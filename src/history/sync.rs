@@ -12,10 +12,10 @@ use std::thread;
 use serde::Serialize;
 
 use super::job::Job;
+use super::listing::Listing;
 use super::terms::CachingTokenizer;
 use super::writer::{Batch, IndexedBlock, Writer};
 use super::{History, Settings, block, history_dir};
-use crate::agent::ALL_AGENTS;
 use crate::agent::transcript::{Cursor, Excerpt, TimedEvent};
 use crate::error::Result;
 use crate::model::event::Event;
@@ -46,48 +46,65 @@ pub struct Problem {
 }
 
 impl History {
-    pub(super) fn sync(&mut self, on_progress: &dyn Fn(u64, u64)) -> Result<SyncReport> {
-        let mut report = SyncReport::default();
-        let mut jobs = self.list_transcripts(&mut report.problems);
-        self.keep_changed(&mut jobs)?;
-        if !jobs.is_empty() || self.has_pending_changes()? {
-            let _lock = fs::lock_dir(&history_dir(&self.dirs))?;
-            // Another process may have done the work while this one waited for the lock.
-            self.apply_pending_changes()?;
-            let mut jobs = self.list_transcripts(&mut Vec::new());
-            self.keep_changed(&mut jobs)?;
-            report.read_count = jobs.len();
-            self.read_all(jobs, on_progress)?;
-            self.erase_removed_sessions()?;
-        }
-        report.problems.extend(self.stored_problems()?);
-        Ok(report)
-    }
-
-    /// Returns a job for each transcript on this machine.
-    pub(super) fn list_transcripts(&self, problems: &mut Vec<Problem>) -> HashMap<String, Job> {
-        let mut jobs = HashMap::new();
-        for agent in ALL_AGENTS {
-            let Some(format) = &agent.transcripts else { continue };
-            let mut transcripts = (format.list)(&self.env).unwrap_or_else(|error| {
-                let agent = agent.name.to_owned();
-                problems.push(Problem { agent, message: error.message, is_unreadable: true });
-                Vec::new()
+    /// Brings the index up to date, and returns what `query` then returns.
+    ///
+    /// Listing the transcripts takes about as long as a search, and mostly shows nothing new. The two
+    /// therefore run side by side, and `query` runs again if the index was not up to date.
+    pub(super) fn sync_and_query<T>(
+        &self,
+        on_progress: &dyn Fn(u64, u64),
+        query: impl Fn(&Self) -> Result<T>,
+    ) -> Result<(T, SyncReport)> {
+        let env = &self.env;
+        let up_to_date = thread::scope(|scope| {
+            let Some(indexed_fingerprint) = self.indexed_fingerprint()? else { return Ok(None) };
+            let lister = scope.spawn(move || {
+                let listing = Listing::new(env);
+                (listing.fingerprint() == indexed_fingerprint).then_some(listing.problems)
             });
-            // If a transcript has been copied to another folder, the newest copy counts.
-            transcripts.sort_unstable_by_key(|transcript| transcript.modified_at);
-            for transcript in transcripts {
-                let id = text::short_digest([agent.name, &transcript.name]);
-                let cursor = Cursor::default();
-                let job = Job { id, agent: agent.name, format, transcript, cursor, folder: None };
-                jobs.insert(job.id.clone(), job);
+            let result = query(self);
+            let problems = lister.join().ok().flatten();
+            let report = problems.map(|problems| SyncReport { read_count: 0, problems });
+            report.map(|report| result.map(|found| (found, report))).transpose()
+        })?;
+        let (found, mut report) = match up_to_date {
+            Some(outcome) => outcome,
+            None => {
+                let report = self.sync(on_progress)?;
+                (query(self)?, report)
             }
-        }
-        jobs
+        };
+        report.problems.extend(self.stored_problems()?);
+        Ok((found, report))
     }
 
-    /// Removes the jobs that have nothing new, and gives the others their cursors.
-    fn keep_changed(&self, jobs: &mut HashMap<String, Job>) -> Result<()> {
+    /// Returns the fingerprint of the transcripts that the index has, unless there is work left.
+    fn indexed_fingerprint(&self) -> Result<Option<i64>> {
+        if self.has_pending_changes()? {
+            return Ok(None);
+        }
+        Ok(self.db.query_one("SELECT listing FROM progress", [], |row| row.get(0))?)
+    }
+
+    fn sync(&self, on_progress: &dyn Fn(u64, u64)) -> Result<SyncReport> {
+        let _lock = fs::lock_dir(&history_dir(&self.dirs))?;
+        self.db.execute("UPDATE progress SET listing = NULL", [])?;
+        self.apply_pending_changes()?;
+        let listing = Listing::new(&self.env);
+        let jobs = self.changed_jobs(&listing)?;
+        let read_count = jobs.len();
+        self.read_all(jobs, on_progress)?;
+        self.erase_removed_sessions()?;
+        // A transcript that could not be read is tried again by the next sync.
+        if self.changed_jobs(&listing)?.is_empty() {
+            self.db.execute("UPDATE progress SET listing = ?", [listing.fingerprint()])?;
+        }
+        Ok(SyncReport { read_count, problems: listing.problems })
+    }
+
+    /// Returns a job, with its cursor, for each transcript that has something new.
+    fn changed_jobs(&self, listing: &Listing) -> Result<HashMap<String, Job>> {
+        let mut jobs = listing.jobs();
         let mut query =
             self.db.prepare("SELECT id, state, version, cursor, folder FROM conversations")?;
         let mut rows = query.query([])?;
@@ -102,7 +119,7 @@ impl History {
                 job.folder = row.get(4)?;
             }
         }
-        Ok(())
+        Ok(jobs)
     }
 
     fn read_all(&self, jobs: HashMap<String, Job>, on_progress: &dyn Fn(u64, u64)) -> Result<()> {

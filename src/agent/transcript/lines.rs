@@ -96,9 +96,17 @@ fn fill_excerpt<R: LineReader>(mut file: &File, excerpt: &mut Excerpt) -> io::Re
 fn parse_line(line: &[u8]) -> serde_json::Result<Value> {
     serde_json::from_slice(line).or_else(|_| {
         let mut repaired = line.to_vec();
+        let mut pair_end = 0;
         for start in memmem::find_iter(line, br"\ud") {
-            if let Some([b'8'..=b'9' | b'a'..=b'f', _, _]) = line.get(start + 3..start + 6) {
-                repaired[start..start + 6].copy_from_slice(br"\ufffd");
+            match &line[start + 3..] {
+                _ if start < pair_end => {}
+                [b'8' | b'9' | b'a' | b'b', _, _, b'\\', b'u', b'd', b'c'..=b'f', ..] => {
+                    pair_end = start + 12;
+                }
+                [b'8' | b'9' | b'a'..=b'f', _, _, ..] => {
+                    repaired[start..start + 6].copy_from_slice(br"\ufffd");
+                }
+                _ => {}
             }
         }
         serde_json::from_slice(&repaired)
@@ -109,4 +117,14 @@ fn digest_before(file: &File, offset: u64) -> io::Result<String> {
     let mut bytes = vec![0; offset.min(COMPARED_BYTES) as usize];
     file.read_exact_at(&mut bytes, offset.saturating_sub(COMPARED_BYTES))?;
     Ok(text::short_digest([bytes]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn half_a_surrogate_pair_is_replaced_and_a_whole_one_is_kept() {
+        assert_eq!(parse_line(br#""\ud83d\ude00 \ud83d""#).unwrap(), "😀 \u{fffd}");
+    }
 }

@@ -14,7 +14,6 @@ use std::time::SystemTime;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use walkdir::WalkDir;
 
 pub(super) use self::lines::{LineReader, read_lines};
 use crate::error::{Error, Result};
@@ -131,16 +130,26 @@ impl Transcript {
         max_depth: usize,
         name_of: impl Fn(&Path) -> Option<&str>,
     ) -> Vec<Self> {
-        let entries = WalkDir::new(dir).max_depth(max_depth).into_iter().flatten();
-        let files = entries.filter(|entry| entry.file_type().is_file());
-        let transcripts = files.filter_map(|file| {
-            let name = name_of(file.path())?.to_owned();
-            let metadata = file.metadata().ok()?;
-            let modified_at = metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH);
-            let modified_at = modified_at.try_into().unwrap_or_default();
-            Some(Self { name, path: file.into_path(), modified_at, size: metadata.len() })
-        });
-        transcripts.collect()
+        let mut transcripts = Vec::new();
+        let mut pending = vec![(dir.to_owned(), 1)];
+        // The standard library looks a file up from its open folder, which is faster than by its path.
+        while let Some((dir, depth)) = pending.pop() {
+            for entry in dir.read_dir().into_iter().flatten().flatten() {
+                let Ok(file_type) = entry.file_type() else { continue };
+                let path = entry.path();
+                if file_type.is_dir() && depth < max_depth {
+                    pending.push((path, depth + 1));
+                } else if file_type.is_file()
+                    && let Some(name) = name_of(&path).map(str::to_owned)
+                    && let Ok(metadata) = entry.metadata()
+                {
+                    let modified_at = metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH);
+                    let modified_at = modified_at.try_into().unwrap_or_default();
+                    transcripts.push(Self { name, path, modified_at, size: metadata.len() });
+                }
+            }
+        }
+        transcripts
     }
 
     /// Returns a text that changes whenever the transcript does.

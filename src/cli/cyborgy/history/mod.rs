@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::history::{Conversation, Filter, History, Hit, Message, SyncReport};
 use crate::launch;
 use crate::model::text;
-use crate::sys::{env, fs};
+use crate::sys::fs;
 
 /// The number of bytes to read from which a progress bar is worth showing.
 const MIN_PROGRESS_BYTES: u64 = 8 << 20;
@@ -95,7 +95,10 @@ pub struct ForgetArgs {
 pub fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
     match command {
         Command::Search { words, filter, limit, format } => {
-            let hits = open(app, ui)?.search(&words.join(" "), &filter.to_filter(app)?, limit)?;
+            let selection = filter.to_filter(app)?;
+            let search = |history: &History| history.search(&words.join(" "), &selection, limit);
+            let (_history, hits, report) = open_with_progress(app, search)?;
+            warn_of_unreadable_files(&report, ui);
             ui.show(format, &hits, |hits| print_hits(hits, &filter, ui))
         }
         Command::List { filter, limit, format } => {
@@ -121,13 +124,17 @@ pub fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
 
 /// Opens the index and brings it up to date. Warns if a transcript is missing from it.
 pub fn open(app: &AppContext, ui: &Ui) -> Result<History> {
-    let (history, report) = open_with_progress(app)?;
+    let (history, (), report) = open_with_progress(app, |_| Ok(()))?;
+    warn_of_unreadable_files(&report, ui);
+    Ok(history)
+}
+
+fn warn_of_unreadable_files(report: &SyncReport, ui: &Ui) {
     let unreadable_count = report.problems.iter().filter(|problem| problem.is_unreadable).count();
     if unreadable_count > 0 {
         let files = text::plural(unreadable_count, "file");
         ui.warn(format!("{files} of the agents cannot be read; `cyborgy history sync` says why"));
     }
-    Ok(history)
 }
 
 /// Returns the conversation that the user has named: the last in this workspace, or any by its id.
@@ -158,7 +165,10 @@ pub fn hand_over(
 }
 
 /// Shows a progress bar if there is much to read. It appears only on a terminal.
-fn open_with_progress(app: &AppContext) -> Result<(History, SyncReport)> {
+fn open_with_progress<T>(
+    app: &AppContext,
+    query: impl Fn(&History) -> Result<T>,
+) -> Result<(History, T, SyncReport)> {
     let progress_bar = OnceCell::new();
     let new_bar = |total_bytes| {
         let style =
@@ -166,11 +176,12 @@ fn open_with_progress(app: &AppContext) -> Result<(History, SyncReport)> {
         ProgressBar::new(total_bytes)
             .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
     };
-    let result = History::open_current(app, &|read_bytes, total_bytes| {
+    let on_progress = |read_bytes, total_bytes| {
         if total_bytes >= MIN_PROGRESS_BYTES {
             progress_bar.get_or_init(|| new_bar(total_bytes)).set_position(read_bytes);
         }
-    });
+    };
+    let result = History::open_current(app, &on_progress, query);
     if let Some(progress_bar) = progress_bar.get() {
         progress_bar.finish_and_clear();
     }
@@ -276,7 +287,7 @@ fn show(name: &str, format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<(
 }
 
 fn sync(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
-    let (history, report) = open_with_progress(app)?;
+    let (history, (), report) = open_with_progress(app, |_| Ok(()))?;
     for problem in &report.problems {
         ui.warn(&problem.message);
     }
@@ -291,11 +302,7 @@ fn sync(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
 }
 
 fn forget(args: &ForgetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
-    if app.env.var(env::AGENT).is_some() {
-        return Err(
-            Error::usage("an agent cannot erase the history").hint("ask the user to run this")
-        );
-    }
+    app.refuse_agent("erase the history")?;
     // What is the last conversation, and what belongs to a workspace, is known only after a sync.
     let needs_sync =
         args.workspace || args.id.as_ref().is_some_and(|id| id.trim().eq_ignore_ascii_case("last"));

@@ -1,0 +1,66 @@
+//! Lists the transcripts on this machine, as they are at one moment.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use super::job::Job;
+use super::sync::Problem;
+use crate::agent::ALL_AGENTS;
+use crate::agent::transcript::{Cursor, Transcript, TranscriptFormat};
+use crate::model::text;
+use crate::sys::env::Env;
+
+#[derive(Default)]
+pub(super) struct Listing {
+    /// The name of each agent, with its format and its transcripts.
+    agents: Vec<(&'static str, &'static TranscriptFormat, Vec<Transcript>)>,
+    /// The agents whose transcripts could not be listed.
+    pub problems: Vec<Problem>,
+}
+
+impl Listing {
+    pub fn new(env: &Env) -> Self {
+        let mut listing = Self::default();
+        for agent in ALL_AGENTS {
+            let Some(format) = &agent.transcripts else { continue };
+            match (format.list)(env) {
+                Ok(transcripts) => listing.agents.push((agent.name, format, transcripts)),
+                Err(error) => listing.problems.push(Problem {
+                    agent: agent.name.to_owned(),
+                    message: error.message,
+                    is_unreadable: true,
+                }),
+            }
+        }
+        listing
+    }
+
+    /// Returns a number that changes whenever a transcript is added, changed or removed. If another
+    /// release hashes differently, that only makes it compare each transcript once.
+    pub fn fingerprint(&self) -> i64 {
+        let mut hasher = DefaultHasher::new();
+        for (agent, _, transcripts) in &self.agents {
+            for Transcript { name, size, modified_at, .. } in transcripts {
+                (agent, name, size, modified_at).hash(&mut hasher);
+            }
+        }
+        hasher.finish().cast_signed()
+    }
+
+    /// Returns a job for each transcript, by its id.
+    pub fn jobs(&self) -> HashMap<String, Job> {
+        let mut jobs = HashMap::new();
+        for &(agent, format, ref transcripts) in &self.agents {
+            let mut transcripts = transcripts.clone();
+            // If a transcript has been copied to another folder, the newest copy counts.
+            transcripts.sort_unstable_by_key(|transcript| transcript.modified_at);
+            for transcript in transcripts {
+                let id = text::short_digest([agent, &transcript.name]);
+                let cursor = Cursor::default();
+                let job = Job { id, agent, format, transcript, cursor, folder: None };
+                jobs.insert(job.id.clone(), job);
+            }
+        }
+        jobs
+    }
+}
