@@ -159,6 +159,13 @@ pub(super) struct BuildCache {
     pub is_needed: bool,
 }
 
+impl BuildCache {
+    /// Returns those of `paths` that exist.
+    pub fn existing(paths: impl Iterator<Item = PathBuf>) -> impl Iterator<Item = Self> {
+        paths.filter(|path| path.exists()).map(|path| Self { path, is_needed: false })
+    }
+}
+
 /// Returns the credential stores of other tools, whether or not they exist.
 pub(super) fn credential_stores(env: &Env) -> Vec<PathBuf> {
     let mut paths = vec![PathBuf::from("/run/secrets")];
@@ -177,22 +184,25 @@ pub(super) fn credential_stores(env: &Env) -> Vec<PathBuf> {
     paths
 }
 
-/// Returns the caches of the usual build tools.
+/// Returns the caches of the usual build tools that exist or are needed.
 pub(super) fn build_caches(env: &Env) -> Vec<BuildCache> {
     let mut caches = Vec::new();
     let mut installed_programs = BTreeMap::new();
     for (program, base, names) in BUILD_CACHES {
         let Some(base_dir) = base.resolve(env) else { continue };
         let find_program = || which::which_in(program, env.var("PATH"), "/").is_ok();
-        let is_installed = *installed_programs.entry(program).or_insert_with(find_program);
-        for name in names {
-            caches.push(BuildCache { path: base_dir.join(name), is_needed: is_installed });
+        for path in names.iter().map(|name| base_dir.join(name)) {
+            // Searching for the program takes longer than looking at the folder.
+            if path.exists() {
+                caches.push(BuildCache { path, is_needed: false });
+            } else if *installed_programs.entry(program).or_insert_with(find_program) {
+                caches.push(BuildCache { path, is_needed: true });
+            }
         }
     }
     if let Some(cargo_home) = CARGO_HOME.resolve(env) {
-        for name in CARGO_CACHE_FILES {
-            caches.push(BuildCache { path: cargo_home.join(name), is_needed: false });
-        }
+        let files = CARGO_CACHE_FILES.iter().map(|name| cargo_home.join(name));
+        caches.extend(BuildCache::existing(files));
     }
     for path in CACHE_VARIABLES.iter().filter_map(|name| env.var_path(name)) {
         caches.push(BuildCache { path, is_needed: true });

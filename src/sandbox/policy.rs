@@ -58,27 +58,33 @@ impl BasePolicy {
         let mut grants = known_paths::build_caches(env);
         let temp_dirs = [env.temp_dir(), "/tmp".into(), "/var/tmp".into()];
         let other_paths = temp_dirs.into_iter().chain(DEVICES.map(PathBuf::from));
-        grants.extend(other_paths.map(|path| BuildCache { path, is_needed: false }));
-        grants.retain(|grant| grant.is_needed || grant.path.exists());
+        grants.extend(BuildCache::existing(other_paths));
         let project_dirs = [work_tree.root.clone(), work_tree.common_git_dir.clone()];
         let mut writable_dirs = [&project_dirs[..], &agent_dirs].concat();
         let mut read_only_dirs = Vec::new();
-        grants.retain(|grant| {
+        let mut allowed_grants = Vec::new();
+        for grant in grants {
             let real_path = fs::canonicalize_lenient(&grant.path);
             // Landlock cannot hide a path in a folder in which files can be created.
             let is_private = private_paths.iter().any(|path| is_inside(path, &real_path));
-            let dirs = if is_private { &mut read_only_dirs } else { &mut writable_dirs };
-            dirs.push(real_path);
-            !is_private
-        });
+            if is_private {
+                read_only_dirs.push(real_path);
+            } else {
+                writable_dirs.push(real_path.clone());
+                allowed_grants.push((grant, real_path));
+            }
+        }
         read_only_dirs.dedup();
 
         let mut base = Self { policy, writable_dirs, read_only_dirs };
         for dir in project_dirs {
             base.policy.allow(dir, Access::Write);
         }
-        for BuildCache { path, is_needed } in grants {
-            base.allow_if_trusted(&path, is_needed);
+        for (BuildCache { path, is_needed }, real_path) in allowed_grants {
+            // A path that resolves to itself has no link to check.
+            if real_path.as_os_str() == path.as_os_str() || base.resolve(&path).is_ok() {
+                base.allow_writing(real_path, is_needed);
+            }
         }
         for socket in NAME_SERVICE_SOCKETS.map(Path::new).into_iter().filter(|path| path.exists()) {
             base.policy.allow(fs::canonicalize_lenient(socket), Access::Connect);
@@ -113,9 +119,9 @@ impl BasePolicy {
     pub fn for_agent(&self, agent: &Agent, env: &Env) -> Result<AccessPolicy> {
         let mut base = self.clone();
         let paths = (agent.state.locate)(env)?;
-        for dir in &paths.dirs {
+        for dir in paths.dirs.iter().filter_map(|dir| self.resolve(dir).ok()) {
             let should_create = true;
-            base.allow_if_trusted(dir, should_create);
+            base.allow_writing(dir, should_create);
         }
         for path in paths.settings.iter().filter_map(|path| self.resolve(path).ok()) {
             base.policy.allow(path, Access::Read);
@@ -123,9 +129,7 @@ impl BasePolicy {
         Ok(base.policy)
     }
 
-    /// Makes `path` writable, unless it leads through a link that an agent could have made.
-    fn allow_if_trusted(&mut self, path: &Path, should_create: bool) {
-        let Ok(real_path) = self.resolve(path) else { return };
+    fn allow_writing(&mut self, real_path: PathBuf, should_create: bool) {
         if should_create && self.policy.access_to(&real_path) < Access::Write {
             // If the folder cannot be made, the tool that needs it will say so.
             let _ = fs::create_private_dir(&real_path);

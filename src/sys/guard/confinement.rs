@@ -2,6 +2,8 @@
 //!
 //! Landlock's interface has a version, the ABI. Each one can restrict more than the one before.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io;
 use std::process::{Child, Command};
 
@@ -74,17 +76,22 @@ fn enforce(policy: &AccessPolicy) -> Result<RulesetStatus, landlock::RulesetErro
     }
 
     let mut ruleset = ruleset.create()?;
+    // A rule takes four system calls, so each path gets all its rights in one.
+    let mut rights_by_path = BTreeMap::<OsString, BitFlags<AccessFs>>::new();
     for access in [Access::Hidden, Access::Read, Access::Write, Access::Connect] {
         let rights = rights_added_by(access) & handled_rights;
         if rights.is_empty() {
             continue;
         }
         for path in policy.paths_with(access, fs::list_dir) {
-            // A link needs no rule, as its target has its own, and following it could allow a
-            // hidden folder. For a file, the library leaves out the rights that only folders have.
-            if let Ok(file) = fs::open_without_links(&path) {
-                ruleset = ruleset.add_rule(PathBeneath::new(file, rights))?;
-            }
+            *rights_by_path.entry(path.into()).or_default() |= rights;
+        }
+    }
+    for (path, rights) in rights_by_path {
+        // A link needs no rule, as its target has its own, and following it could allow a hidden
+        // folder. For a file, the library leaves out the rights that only folders have.
+        if let Ok(file) = fs::open_without_links(path.as_ref()) {
+            ruleset = ruleset.add_rule(PathBeneath::new(file, rights))?;
         }
     }
     Ok(ruleset.restrict_self()?.ruleset)
