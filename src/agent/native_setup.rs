@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::model::limits;
 use crate::model::mcp_server::{ActiveServer, McpServer};
 use crate::model::name::Name;
+use crate::model::profile::Profile;
 use crate::model::skill::{ActiveSkill, SKILL_MD};
 use crate::model::skill_md::SkillMd;
 use crate::sys::env::Env;
@@ -161,9 +162,7 @@ impl NativeServer {
             for (name, entry) in tables.into_iter().flatten().flatten() {
                 let Some(name) = Name::slugify(name) else { continue };
                 let definition = McpServer::from_native_entry(entry);
-                let is_own = definition.command_line().any(|word| {
-                    word.rsplit('/').next().is_some_and(|file| file.starts_with("cyborgy"))
-                });
+                let is_own = definition.command_line().any(|word| is_own_program(word));
                 if entry.is_object() && !is_own {
                     let project = project.map(PathBuf::from);
                     let config_path = config_path.to_owned();
@@ -231,6 +230,15 @@ impl Agent {
             .filter(|server| server.project.as_ref().is_none_or(|dir| dirs.contains(dir)))
             .collect()
     }
+}
+
+/// Returns whether a word of a command line names Cyborgy's binary or its MCP server.
+fn is_own_program(word: &str) -> bool {
+    let file_name = word.rsplit('/').next().unwrap_or(word);
+    [Profile::Prod, Profile::Dev].iter().any(|profile| {
+        // A folder among a server's arguments may well be called `cyborgy`.
+        file_name == profile.mcp_program() || word == profile.program()
+    })
 }
 
 /// Returns the paths, with no links, of the skills or the slash commands in an agent's folder `dir`.

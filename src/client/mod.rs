@@ -58,6 +58,15 @@ pub struct AppContext {
 }
 
 impl AppContext {
+    /// Fails if an agent has run this command. `action` completes "an agent cannot …".
+    pub fn refuse_agent(&self, action: &str) -> Result<()> {
+        if self.env.var(env::AGENT).is_some() {
+            let error = Error::usage(format!("an agent cannot {action}"));
+            return Err(error.hint("ask the user to run this"));
+        }
+        Ok(())
+    }
+
     /// Resolves the profile's folders and chooses the backend, without connecting to it.
     ///
     /// Invalid server settings do not fail here. They are reported when the backend is used.

@@ -29,6 +29,9 @@ pub enum LaunchMode {
     /// A person is watching. If the server does not respond at once, the agent starts with what is
     /// cached. It also starts without what is not trusted. The person is warned of both.
     Interactive,
+    /// A script runs a wrapper. It goes ahead without the server as an interactive launch does, but
+    /// fails if the project cannot give all that it declares.
+    Headless,
     /// Nobody would see a warning, so the launch waits for the server, and fails if the agent would
     /// lack anything.
     Unattended {

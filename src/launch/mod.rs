@@ -13,6 +13,7 @@ mod project;
 mod registration;
 mod servers;
 
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -52,8 +53,9 @@ pub async fn prepare_wrapper(
     handover: String,
 ) -> Result<Invocation> {
     let working_dir = agent.working_dir(&args, &app.env)?;
-    let inputs =
-        LaunchInputs::for_wrapper(app, agent, &working_dir, LaunchMode::Interactive).await?;
+    let is_headless = args.has_any(&[agent.headless_arg]) && !io::stdin().is_terminal();
+    let mode = if is_headless { LaunchMode::Headless } else { LaunchMode::Interactive };
+    let inputs = LaunchInputs::for_wrapper(app, agent, &working_dir, mode).await?;
     let inputs = LaunchInputs { handover, ..inputs };
     let driver_options = None;
     build_invocation(app, agent, args, &inputs, persona, driver_options)

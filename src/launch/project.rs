@@ -9,6 +9,7 @@ use crate::agent::Agent;
 use crate::client::AppContext;
 use crate::error::{ErrorKind, Result};
 use crate::model::name::Name;
+use crate::model::skill::may_hold_secrets;
 use crate::skills::checkout;
 use crate::sys::{fs, git};
 
@@ -115,14 +116,4 @@ impl<'a> ProjectInstaller<'a> {
     fn skills_folder(&self) -> PathBuf {
         self.root.join(self.agent.native_config.project_skills_dir)
     }
-}
-
-/// Returns whether `path` has the name of a file that usually holds credentials.
-fn may_hold_secrets(path: &str) -> bool {
-    let name = path.rsplit('/').next().unwrap_or(path);
-    let is_sample =
-        [".example", ".sample", ".template"].iter().any(|suffix| name.ends_with(suffix));
-    let is_env_file = name == ".env" || name.starts_with(".env.");
-    let is_credentials_file = [".netrc", ".npmrc", ".pypirc"].contains(&name);
-    !is_sample && (is_env_file || is_credentials_file)
 }

@@ -9,12 +9,12 @@ use std::path::Path;
 use crate::agent::{Agent, McpServerConfig, SERVER_OPTION};
 use crate::client::AppContext;
 use crate::error::Result;
-use crate::model::mcp_server::{ActiveServer, template};
+use crate::model::mcp_server::{ActiveServer, McpServer, template};
 use crate::model::name::Name;
 use crate::model::skill::SkillFiles;
 use crate::project::Problems;
 use crate::sys::env::{self, Env};
-use crate::sys::fs;
+use crate::sys::{fs, git};
 
 /// The variables that say how to reach a registry or any other host, apart from the proxies.
 const NETWORK_VARIABLES: [&str; 3] = ["NODE_EXTRA_CA_CERTS", "SSL_CERT_DIR", "SSL_CERT_FILE"];
@@ -31,7 +31,19 @@ pub(super) fn keep_needed(
         return;
     }
     let own_servers = agent.own_servers(env, working_dir);
-    servers.retain(|server| !own_servers.iter().any(|own| own.is_same_as(server)));
+    let project_root = git::project_root(&fs::canonicalize_lenient(working_dir));
+    servers.retain(|server| {
+        let Some(own) = own_servers.iter().find(|own| own.is_same_as(server)) else { return true };
+        let is_same = McpServer::from_native_entry(&own.entry).is_same_server(&server.definition);
+        if !is_same && own.config_path.starts_with(&project_root) {
+            problems.warnings.push(format!(
+                "the MCP server {} is left out, as {} has another one with that name",
+                server.name,
+                own.config_path.display()
+            ));
+        }
+        false
+    });
     servers.retain(|ActiveServer { name, definition, .. }| {
         let missing = Vec::from_iter(definition.missing_variables(|name| env.var(name).is_some()));
         if !missing.is_empty() {

@@ -3,9 +3,9 @@
 use super::tokenizer;
 
 /// The term frequency saturation parameter, at the customary value for short passages.
-const K1: f64 = 0.9;
+pub const K1: f64 = 0.9;
 /// The length normalization parameter, at the customary value for short passages.
-const B: f64 = 0.4;
+pub const B: f64 = 0.4;
 
 /// The totals over all the documents in a search.
 #[derive(Default)]

@@ -154,7 +154,7 @@ proptest! {
     fn parsed_front_matter_is_rendered_as_valid_yaml(source in mutated(&SKILLS)) {
         let name = "pdf".parse()?;
         if let Ok(skill) = SkillMd::parse(&source)
-            && let Ok(rendered) = skill.render(&name)
+            && let Ok(rendered) = skill.render(&name, &[])
         {
             let front_matter = rendered.split("---").nth(1).unwrap();
             let fields: Value = serde_saphyr::from_str(front_matter)?;

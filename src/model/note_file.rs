@@ -71,6 +71,11 @@ fn parse_json_line(line: &str) -> Result<NewNote> {
 /// line that introduces its list. A code block or a table stays with the text before it, a label
 /// stays with the text after it, and a numbered list stays whole, as its order has a meaning.
 pub fn from_markdown(source: &str) -> Result<Vec<NewNote>> {
+    split_markdown(source)?.into_iter().collect()
+}
+
+/// Returns each note of a Markdown file, or the reason why that one is not valid.
+pub fn split_markdown(source: &str) -> Result<Vec<Result<NewNote>>> {
     limits::IMPORT_MARKDOWN_BYTES.check(source.len())?;
 
     // The front matter is blanked out, so that the lines keep their numbers.
@@ -90,7 +95,7 @@ pub fn from_markdown(source: &str) -> Result<Vec<NewNote>> {
         let note = NewNote::new(text).normalized().map_err(|error| {
             let line_number = source[..offset].matches('\n').count() + 1;
             error.with_context(format!("line {line_number}"))
-        })?;
+        });
         notes.push(note);
     }
     Ok(notes)

@@ -194,6 +194,16 @@ fn normalize_skill_md(content: &[u8], name: &Name) -> Result<String> {
     SkillMd::parse(&source)?.render(name, &agent_keys)
 }
 
+/// Returns whether `path` has the name of a file that usually holds credentials.
+pub fn may_hold_secrets(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path);
+    let is_sample =
+        [".example", ".sample", ".template"].iter().any(|suffix| name.ends_with(suffix));
+    let is_env_file = name == ".env" || name.starts_with(".env.");
+    let is_credentials_file = [".netrc", ".npmrc", ".pypirc"].contains(&name);
+    !is_sample && (is_env_file || is_credentials_file)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

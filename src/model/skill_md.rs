@@ -91,9 +91,9 @@ impl SkillMd {
         self.other_fields.get("hooks").is_some_and(|hooks| !hooks.is_null())
     }
 
-    /// Returns whether the skill lets an agent use tools without asking.
-    pub fn allows_tools(&self) -> bool {
-        self.other_fields.contains_key("allowed-tools")
+    /// Returns whether the skill runs commands, or lets an agent use tools, without asking.
+    pub fn runs_unasked(&self) -> bool {
+        self.has_hooks() || self.other_fields.contains_key("allowed-tools")
     }
 
     /// Renders the file for a skill called `name`. Keys that neither the specification defines nor

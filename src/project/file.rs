@@ -147,12 +147,18 @@ impl TryFrom<Value> for SkillEntry {
                 let error = Error::invalid("the skill's address has a login in it");
                 return Err(error.hint("remove that, as Git uses each user's own credentials"));
             }
+            if reference.is_some() && own_reference.is_some() {
+                return Err(Error::invalid("the skill has both `#REF` and `ref`").hint("keep one"));
+            }
             *own_reference = reference.or(own_reference.take());
         }
         let parts = path.iter().flat_map(|path| path.components());
         source
             .path
             .extend(parts.filter(|part| !matches!(part, Component::CurDir | Component::RootDir)));
+        if source.path.components().any(|part| part == Component::ParentDir) {
+            return Err(Error::invalid("the skill's path has `..` in it").hint(hint));
+        }
         Ok(Self::Git(source))
     }
 }
@@ -180,10 +186,7 @@ impl TryFrom<McpServer> for ServerEntry {
     type Error = Error;
 
     fn try_from(server: McpServer) -> Result<Self> {
-        server.validate(&Secrets::default()).map_err(|error| {
-            let hint = r#"name a secret by its variable, as in `env = { TOKEN = "${TOKEN}" }`"#;
-            if error.message.contains("secret") { error.replace_hint(hint) } else { error }
-        })?;
+        server.validate(&Secrets::default())?;
         Ok(Self(server))
     }
 }
@@ -213,6 +216,8 @@ mod tests {
             ("a.md", ".env", "line 2: `.env` is not the path of a Markdown file"),
             ("a/b/pdf#v1", "pdf", "line 4: the skill's source is not a Git address"),
             ("a/b/pdf#v1", "https://me:pw@host/a", "line 4: the skill's address has a login"),
+            ("\"a/b/pdf#v1\"", "{ git = 'a/b#v1', ref = 'v2' }", "line 4: the skill has both"),
+            ("\"a/b/pdf#v1\"", "{ git = 'a/b', path = '../c' }", "line 4: the skill's path has"),
             ("pdf =", "\"p df\" =", "line 4: `p df` is not a valid name"),
             ("mcp.db", "mcp.cyborgy", "line 5: `cyborgy` is too like"),
             ("command = \"db\"", "", "line 5: an MCP server has either"),

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::file::{SkillEntry, at_line_with};
 use crate::config_edit::toml_text;
 use crate::error::{Error, Result};
-use crate::model::limits;
 use crate::model::name::Name;
+use crate::model::{limits, text};
 use crate::sys::fs;
 
 pub const LOCK_NAME: &str = "cyborgy.lock";
@@ -42,6 +42,12 @@ pub struct Pin {
 impl Pin {
     pub fn is_for(&self, name: &Name, entry: &SkillEntry) -> bool {
         self.name == *name && self.source == entry.to_string()
+    }
+
+    /// Returns the name of the folder that keeps the skill. It depends on the whole pin, so that a wrong
+    /// one fails on every machine, and not only on those that lack the files.
+    pub fn folder_name(&self) -> String {
+        text::digest([&self.commit, &*self.path.to_string_lossy(), &self.sha256])
     }
 }
 

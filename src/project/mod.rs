@@ -82,9 +82,15 @@ pub struct ListedServer {
     pub is_from_project_file: bool,
     /// The agreement that it needs, unless the user has defined it.
     pub trust_item: Option<TrustItem>,
+    /// Whether a trusted server that is more specific has the same name.
+    pub is_overridden: bool,
 }
 
 impl ListedServer {
+    fn new(server: ActiveServer, trust_item: Option<TrustItem>) -> Self {
+        Self { server, is_from_project_file: false, trust_item, is_overridden: false }
+    }
+
     pub fn is_trusted(&self) -> bool {
         self.trust_item.as_ref().is_none_or(TrustItem::is_trusted)
     }
@@ -140,6 +146,15 @@ impl<'a> Project<'a> {
             if !self.is_own_markdown(&fs::canonicalize_lenient(&self.dir.join(path))) {
                 let error = Error::invalid(format!("the repository has no Markdown file {path}"));
                 return Err(file::at_line_with(error.hint("correct the path"), text, path));
+            }
+        }
+        for (_, entry) in self.file.all_skills() {
+            let SkillEntry::Folder(path) = entry else { continue };
+            let real_path = fs::canonicalize_lenient(&self.dir.join(path));
+            if !real_path.starts_with(&self.work_tree) || !real_path.exists() {
+                let error = Error::invalid(format!("the repository has no skill at {entry}"));
+                let path = path.to_string_lossy();
+                return Err(file::at_line_with(error.hint("correct the path"), text, &path));
             }
         }
         Ok(())
@@ -224,7 +239,8 @@ impl<'a> Project<'a> {
                 let definition = self.anchored(definition);
                 let server =
                     ActiveServer { name: name.clone(), definition, enabled_by, other_author: None };
-                servers.push(ListedServer { server, is_from_project_file: true, trust_item });
+                let listed = ListedServer::new(server, trust_item);
+                servers.push(ListedServer { is_from_project_file: true, ..listed });
             }
         }
         for server in stored {
@@ -239,9 +255,16 @@ impl<'a> Project<'a> {
                     &identity,
                 )
             });
-            servers.push(ListedServer { server, is_from_project_file: false, trust_item });
+            servers.push(ListedServer::new(server, trust_item));
         }
         servers.sort_by_key(|listed| listed.server.enabled_by);
+        let mut taken_names = BTreeSet::new();
+        for listed in &mut servers {
+            listed.is_overridden = taken_names.contains(&listed.server.name);
+            if listed.is_trusted() {
+                taken_names.insert(listed.server.name.clone());
+            }
+        }
         servers
     }
 
@@ -253,9 +276,10 @@ impl<'a> Project<'a> {
         problems: &mut Problems,
     ) -> Vec<ActiveServer> {
         let mut servers: Vec<ActiveServer> = Vec::new();
-        for ListedServer { server, trust_item, .. } in self.all_servers(role, stored) {
+        for ListedServer { server, trust_item, is_overridden, .. } in self.all_servers(role, stored)
+        {
             match trust_item {
-                _ if servers.iter().any(|earlier| earlier.name == server.name) => {}
+                _ if is_overridden => {}
                 Some(item) if !item.is_trusted() => problems.untrusted.push(item.title),
                 _ => servers.push(server),
             }
@@ -330,7 +354,7 @@ fn find_file_in(dir: &Path) -> Option<PathBuf> {
 }
 
 /// Returns `skill` as it is in its local folder now. It stays as it is stored if the folder is not on
-/// this machine, cannot be read, or has hooks that the user has not installed.
+/// this machine, cannot be read, or would run something unasked that the user has not installed.
 fn follow_source(
     mut skill: ActiveSkill,
     summaries: &mut SummaryCache,
@@ -339,13 +363,18 @@ fn follow_source(
     let Some(source) = skill.source.take() else { return skill };
     let name = &skill.name;
     match summaries.get(&source) {
-        // An agent may be able to write to that folder, and hooks run without anyone's approval.
-        Ok(summary) if summary.has_hooks && summary.version != skill.version => warnings.push(format!(
-            "the skill {name} has hooks, and has changed in {source}. `cyborgy skills update {name}` takes the change"
-        )),
+        // An agent may be able to write to that folder.
+        Ok(summary) if summary.runs_unasked && summary.version != skill.version => {
+            warnings.push(format!(
+                "the skill {name} has hooks or approves tools, and has changed in {source}. \
+                 `cyborgy skills update {name}` takes the change"
+            ));
+        }
         Ok(summary) => return summary.into_skill(skill.name, skill.enabled_by, source),
         Err(error) if error.kind == ErrorKind::NotFound => {}
-        Err(error) => warnings.push(format!("the skill {name} stays as it was installed: {}", error.message)),
+        Err(error) => {
+            warnings.push(format!("the skill {name} stays as it was installed: {}", error.message))
+        }
     }
     skill
 }

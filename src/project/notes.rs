@@ -107,8 +107,11 @@ impl Project<'_> {
         let created_at = fs::modified_at(&file.path).try_into().unwrap_or_default();
         let mut memories = Vec::new();
         for note in
-            note_file::from_markdown(&file.text).map_err(|error| error.with_context(&source))?
+            note_file::split_markdown(&file.text).map_err(|error| error.with_context(&source))?
         {
+            // One block that is too large must not keep every other note from being found.
+            let note = note.inspect_err(|error| tracing::warn!("left out of {source}: {error}"));
+            let Ok(note) = note else { continue };
             memories.push(Memory {
                 id: text::short_digest([&source, &note.text]).parse()?,
                 text: note.text,

@@ -1,6 +1,6 @@
 //! Finds the files of a project's skills, and fetches and pins those that come from Git.
 //!
-//! A pinned skill is kept on this machine in a folder that is named after its digest, so that a launch
+//! A pinned skill is kept on this machine in a folder that is named after its pin, so that a launch
 //! needs no network.
 
 use std::collections::BTreeMap;
@@ -16,8 +16,10 @@ use crate::model::name::Name;
 use crate::model::role::Role;
 use crate::model::skill::{ActiveSkill, EnabledBy, SkillFiles};
 use crate::model::source::{SkillSource, SourceRoot};
+use crate::model::text;
 use crate::ops::skills::{SaveOutcome, SavedSkill};
 use crate::skills::{self, FetchedSource, SummaryCache};
+use crate::sys::env;
 use crate::sys::fs::{self, FileAccess};
 
 /// The number of digits of a hash that is shown.
@@ -108,8 +110,12 @@ impl Project<'_> {
     }
 
     /// Pins the newest versions of the skills `names`, or of all skills, and writes the lock file. If
-    /// one cannot be fetched, no pin moves.
-    pub fn update_pins(&mut self, names: &[Name]) -> Result<Vec<SavedSkill>> {
+    /// one cannot be fetched, no pin moves. What the user has to know is added to `warnings`.
+    pub fn update_pins(
+        &mut self,
+        names: &[Name],
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<SavedSkill>> {
         let mut summaries = SummaryCache::new(&self.app.dirs, &self.trust_scope);
         let mut fetcher = Fetcher::new(self.pinned_dir());
         let mut pins: Vec<Pin> = Vec::new();
@@ -128,19 +134,27 @@ impl Project<'_> {
             if !item.is_trusted() {
                 return Err(untrusted_error(&[item.title]));
             }
-            let pin = fetcher.pin_newest(name, source).map_err(|error| {
-                error
-                    .with_context(format!("skill `{name}`"))
-                    .hint(format!("check its source in {FILE_NAME}"))
-            })?;
+            let (pin, runs_unasked) =
+                fetcher.pin_newest(name, source, warnings).map_err(|error| {
+                    error
+                        .with_context(format!("skill `{name}`"))
+                        .hint(format!("check its source in {FILE_NAME}"))
+                })?;
             let change = match old_pin {
                 Some(old_pin) if *old_pin == pin => SaveOutcome::Unchanged,
                 Some(_) => SaveOutcome::Updated,
                 None => SaveOutcome::Added,
             };
-            // The user has asked for the new version of a source that they trust.
-            if item.is_recorded() {
-                self.git_skill_trust_item(name, entry, Some(&pin)).record()?;
+            // A user who asks for the new version of a trusted source need not agree again, unless it
+            // would run something unasked.
+            let new_item = self.git_skill_trust_item(name, entry, Some(&pin));
+            let is_agent = self.app.env.var(env::AGENT).is_some();
+            if item.is_recorded() && !runs_unasked && !is_agent {
+                new_item.record()?;
+            }
+            if !new_item.is_trusted() {
+                let reason = if runs_unasked { ", as it has hooks or approves tools" } else { "" };
+                warnings.push(format!("the new version of {name} needs `cyborgy trust`{reason}"));
             }
             let version = pin.sha256[..SHOWN_HASH_DIGITS].to_owned();
             updated.push(SavedSkill { name: name.clone(), version, change });
@@ -167,7 +181,7 @@ impl Project<'_> {
         // agent run commands without asking may not.
         let summary = summaries.get(&self.source_in_repository(path)).ok();
         let (detail, digest) = match summary {
-            Some(summary) if summary.has_hooks || summary.allows_tools => {
+            Some(summary) if summary.runs_unasked => {
                 (format!("{entry}, which has hooks or approves tools"), summary.digest)
             }
             _ => (entry.to_string(), String::new()),
@@ -183,7 +197,10 @@ impl Project<'_> {
     ) -> TrustItem {
         let (detail, pinned) = match pin {
             Some(Pin { path, commit, sha256, .. }) => (
-                format!("{entry}, at the commit {commit}"),
+                format!(
+                    "{entry}, pinned as ./{} at {commit}",
+                    text::one_line(&path.to_string_lossy())
+                ),
                 format!("{} {commit} {sha256}", path.display()),
             ),
             None => (format!("{entry}, which is not pinned yet"), String::new()),
@@ -219,13 +236,14 @@ impl Project<'_> {
             let hint = format!("run `cyborgy skills update {name}`, and commit {LOCK_NAME}");
             return Err(Error::invalid(format!("{LOCK_NAME} has no pin for its source")).hint(hint));
         };
-        let root = SourceRoot::Folder { folder: self.pinned_dir().join(&pin.sha256) };
+        let root = SourceRoot::Folder { folder: self.pinned_dir().join(pin.folder_name()) };
         let source = SkillSource { root, path: PathBuf::new() };
         match summaries.get(&source) {
             Ok(summary) if summary.digest == pin.sha256 => {
                 Ok(summary.into_skill(name.clone(), enabled_by, source))
             }
-            _ => Err(Error::not_found("it has not been fetched").hint("run `cyborgy trust`")),
+            _ => Err(Error::not_found("it has not been fetched")
+                .hint("`cyborgy trust` fetches it, or says why it cannot")),
         }
     }
 
@@ -270,12 +288,19 @@ impl Fetcher {
                         pins what is there now";
             return Err(Error::invalid(message).hint(hint));
         }
-        self.keep(&files)
+        self.keep(pin, &files)
     }
 
-    /// Fetches the skill `name` from `source` as it is now, and returns its pin.
-    fn pin_newest(&mut self, name: &Name, source: &SkillSource) -> Result<Pin> {
-        let FetchedSource { tree, commit, source: found_source, .. } = self.fetch(source)?;
+    /// Fetches the skill `name` from `source` as it is now, and returns its pin and whether it runs
+    /// anything unasked.
+    fn pin_newest(
+        &mut self,
+        name: &Name,
+        source: &SkillSource,
+        warnings: &mut Vec<String>,
+    ) -> Result<(Pin, bool)> {
+        let FetchedSource { tree, commit, source: found_source, skipped, .. } =
+            self.fetch(source)?;
         // The fetch may have shown that the name of the branch takes in the start of the path.
         let branch = Vec::from_iter(found_source.root.reference());
         let mut path = source.with_reference_among(&branch).unwrap_or_else(|| source.clone()).path;
@@ -284,11 +309,18 @@ impl Fetcher {
                 .find_by_name(Path::new(""), name)
                 .map_err(|error| error.with_context(&source.root))?;
         }
-        let files = tree.read(&path)?.files;
-        let commit = commit.clone().unwrap_or_default();
-        self.keep(&files)?;
-        let source = SkillEntry::Git(source.clone()).to_string();
-        Ok(Pin { name: name.clone(), source, path, commit, sha256: files.digest() })
+        let skill = tree.read(&path)?;
+        let reasons = skipped.iter().chain(&skill.skipped);
+        warnings.extend(reasons.map(|reason| format!("left out of {name}: {reason}")));
+        let pin = Pin {
+            name: name.clone(),
+            source: SkillEntry::Git(source.clone()).to_string(),
+            path,
+            commit: commit.clone().unwrap_or_default(),
+            sha256: skill.files.digest(),
+        };
+        self.keep(&pin, &skill.files)?;
+        Ok((pin, skill.files.validate()?.runs_unasked()))
     }
 
     fn fetch(&mut self, source: &SkillSource) -> Result<&FetchedSource> {
@@ -298,10 +330,10 @@ impl Fetcher {
         }
     }
 
-    /// Writes `files` to the folder that is named after their digest, unless they are there.
-    fn keep(&self, files: &SkillFiles) -> Result<()> {
+    /// Writes `files` to the folder of `pin`, unless they are there.
+    fn keep(&self, pin: &Pin, files: &SkillFiles) -> Result<()> {
         let _lock = fs::lock_dir(&self.pinned_dir)?;
-        let folder = self.pinned_dir.join(files.digest());
+        let folder = self.pinned_dir.join(pin.folder_name());
         if skills::checkout::read(&folder).is_ok_and(|kept| kept.files == *files) {
             return Ok(());
         }

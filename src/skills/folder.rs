@@ -10,7 +10,9 @@ use walkdir::{DirEntry, WalkDir};
 use super::command;
 use crate::error::{Error, IoContext, Result};
 use crate::model::name::Name;
-use crate::model::skill::{PLUGIN_FILES_DIR, SKILL_MD, SkillFileData, SkillFiles};
+use crate::model::skill::{
+    PLUGIN_FILES_DIR, SKILL_MD, SkillFileData, SkillFiles, may_hold_secrets,
+};
 use crate::model::skill_md::SkillMd;
 use crate::model::{limits, text};
 
@@ -215,12 +217,12 @@ impl SkillTree {
 
         // A link that leaves the tree has to be rejected in the walk's filter, before the walk
         // descends into it. The filter is therefore also the only place that can record it.
-        let mut rejected_links = Vec::new();
+        let mut rejected_entries = Vec::new();
         let should_visit = |entry: &DirEntry| {
-            if entry.path_is_symlink()
+            if (entry.path_is_symlink() || is_credentials_file(entry.path()))
                 && let Err(error) = self.resolve(entry.path())
             {
-                rejected_links.push(error.message);
+                rejected_entries.push(error.message);
                 return false;
             }
             !is_ignored(entry)
@@ -256,15 +258,19 @@ impl SkillTree {
                 }
             }
         }
-        skipped.extend(rejected_links);
+        skipped.extend(rejected_entries);
         Ok(listing)
     }
 
     /// Returns the absolute form of `path` with all links resolved. Fails if the resolved path is
-    /// outside the tree. A `.git` folder counts as outside, because it can hold credentials.
+    /// outside the tree, or is in `.git`, or is a file such as `.env`. Those can hold credentials.
     pub(super) fn resolve(&self, path: &Path) -> Result<PathBuf> {
         let display_path = self.relative(path);
         let real_path = self.root.join(path).canonicalize().io_context("read", display_path)?;
+        if is_credentials_file(&real_path) {
+            let message = format!("{} may hold secrets", display_path.display());
+            return Err(Error::invalid(message));
+        }
         if let Ok(path_in_tree) = real_path.strip_prefix(&self.root)
             && path_in_tree.iter().all(|component| component != ".git")
         {
@@ -282,6 +288,10 @@ impl SkillTree {
 
 fn is_skill_md(name: &OsStr) -> bool {
     name.eq_ignore_ascii_case(SKILL_MD)
+}
+
+fn is_credentials_file(path: &Path) -> bool {
+    may_hold_secrets(&path.to_string_lossy()) && path.is_file()
 }
 
 /// Returns whether `entry` has one of the [`IGNORED_NAMES`] and is not where the walk started.

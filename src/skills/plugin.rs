@@ -133,7 +133,14 @@ fn texts_of(files: &SkillFiles) -> Vec<String> {
 fn mentions_part(text: &str, part: &str) -> bool {
     let variable = PLUGIN_ROOT_VARIABLE;
     let prefixes = [variable, &format!("{variable}}}"), &format!("{variable}}}\""), ".."];
+    // After `cd "${CLAUDE_PLUGIN_ROOT}"`, a path in the plugin needs no prefix.
+    let uses_root_alone = text
+        .split(variable)
+        .skip(1)
+        .any(|after| !after.trim_start_matches(['}', '"']).starts_with('/'));
+    let is_path_in_part = |word: &str| Path::new(word.trim_start_matches("./")).starts_with(part);
     prefixes.iter().any(|prefix| text.contains(&format!("{prefix}/{part}")))
+        || (uses_root_alone && text.split([' ', '\n', '"', '\'', '`']).any(is_path_in_part))
 }
 
 fn describe_remote_plugin(name: &Value, source: &Value) -> String {
@@ -157,4 +164,15 @@ pub fn is_newer_plugin(new: &SkillSource, old: &SkillSource) -> bool {
     };
     let is_installed = new_dir.ancestors().nth(3).is_some_and(|dir| dir.ends_with("plugins/cache"));
     is_installed && new_dir.parent() == old_dir.parent() && new.path == old.path
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_without_the_variable_counts_only_after_the_root_alone() {
+        assert!(mentions_part("cd \"${CLAUDE_PLUGIN_ROOT}\" && ./scripts/go.sh", "scripts"));
+        assert!(!mentions_part("${CLAUDE_PLUGIN_ROOT}/bin/go scripts/mine.sh", "scripts"));
+    }
 }

@@ -31,8 +31,8 @@ pub struct SkillSummary {
     pub digest: String,
     pub description: String,
     pub disable_model_invocation: bool,
-    pub has_hooks: bool,
-    pub allows_tools: bool,
+    /// Whether it has hooks, or approves tools.
+    pub runs_unasked: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,8 +77,7 @@ impl SummaryCache {
             version: skill.files.version(),
             digest: skill.files.digest(),
             disable_model_invocation: skill_md.disable_model_invocation,
-            has_hooks: skill_md.has_hooks(),
-            allows_tools: skill_md.allows_tools(),
+            runs_unasked: skill_md.runs_unasked(),
             description: skill_md.description,
         };
         let with_time = |path: PathBuf| {

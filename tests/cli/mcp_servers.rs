@@ -120,7 +120,8 @@ fn an_import_keeps_each_servers_scope_and_leaves_its_secret_behind() {
 
     let output = world.run("cyborgy mcp import").assert_success();
     assert!(
-        output.stderr.contains("export GITHUB_TOKEN") && output.stderr.contains(".mcp.json"),
+        output.stderr.contains("export MCP_GITHUB_GITHUB_TOKEN")
+            && output.stderr.contains(".mcp.json"),
         "{output}"
     );
     assert_eq!(world.json_column("cyborgy mcp list", "name"), ["db", "docs", "github"]);

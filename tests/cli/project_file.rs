@@ -1,6 +1,6 @@
 //! Tests what `cyborgy.toml` gives to a launch, and what it cannot reach.
 
-use rig::World;
+use rig::{World, snapshot_tree};
 
 use crate::mcp_servers::servers_of_launch;
 
@@ -105,6 +105,12 @@ fn a_project_file_reads_nothing_outside_its_repository() {
     }
     world.write("app/cyborgy.toml", "notes = ['notes.md']");
     assert!(!prompt_of(&world, "cyborgy claude").contains("PRIVATE"));
+
+    world.write("app/cyborgy.toml", "skills.ship = './skills/ship'");
+    world.write("app/skills/ship/.env.local", "PRIVATE");
+    world.symlink("app/skills/ship/reference.md", "../../.env");
+    let plugin = world.run("cyborgy claude").agent_arg("--plugin-dir=").to_owned();
+    assert_eq!(snapshot_tree(&world.path(plugin).join("skills/ship")).len(), 1);
 }
 
 #[test]
@@ -131,5 +137,22 @@ fn init_writes_a_file_that_reads_back_and_never_replaces_one() {
     let examples: Vec<_> = text.lines().filter(is_example).map(|line| &line[2..]).collect();
     world.write("app/cyborgy.toml", examples.join("\n"));
     world.write("app/docs/decisions.md", "");
+    world.write_skill("app/skills/release", "Releases");
     assert_eq!(world.json_column("cyborgy mcp list", "name"), ["tracker"]);
+}
+
+#[test]
+fn a_wrapper_in_a_script_fails_without_trust() {
+    let world = project_world();
+    world.run("cyborgy claude -p hello").assert_failure(1, "not trusted");
+    world.run_ok("/usr/bin/env CYBORGY_TRUST=1 cyborgy claude -p hello");
+}
+
+#[test]
+fn a_team_note_that_is_too_large_hides_no_other() {
+    let world = World::new();
+    world.write("app/cyborgy.toml", "notes = ['notes.md']");
+    let block = "line\n".repeat(20_000);
+    world.write("app/notes.md", format!("# A\n\n```\n{block}```\n\n# B\n\nDeploy on Monday\n"));
+    assert!(world.run_ok("cyborgy memory search deploy").contains("Monday"));
 }

@@ -22,14 +22,13 @@ fn every_agents_files_are_fit_to_commit() {
     world.set_env("CYBORGY_SOME_TOKEN", "hunter2");
     world.write("lib/pdf/.env", "KEY=hunter2");
     world.write_skill("personal", "Mine alone");
-    world.run_ok("cyborgy skills update");
+    assert!(world.run("cyborgy skills update").stderr.contains(".env may hold secrets"));
     world.run_ok("cyborgy skills install ../personal --global");
     world.enter_dir("app/deep");
     assert_output!(world.run(SYNC_COMMAND), @"
     exit status: 0
     --- stderr
     Wrote .mcp.json
-    warning: left out .claude/skills/pdf/.env, which may hold secrets
     Wrote .claude/skills/pdf
     ");
     for agent in ["codex", "gemini", "opencode", "copilot", "cursor-agent", "devin", "grok", "pi"] {

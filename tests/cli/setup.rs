@@ -85,3 +85,81 @@ fn instructions_outlive_their_file_until_they_are_removed() {
     world.run_ok("cyborgy instructions remove ~/rules.md");
     assert!(!prompt().contains("ALWAYS_TEST"));
 }
+
+#[test]
+fn a_repeat_keeps_removals_and_takes_changes() {
+    let world = world_with_setups();
+    let write_servers = |command: &str| {
+        let servers = json!({"mcpServers": {
+            "kept": {"command": command, "args": ["/home/me/cyborgy-notes"]},
+            "gone": {"command": "b"},
+        }});
+        world.write("home/.claude.json", servers.to_string());
+    };
+    write_servers("old");
+    world.run_ok("cyborgy setup --yes");
+    world.run_ok("cyborgy mcp remove gone --global");
+    world.run_ok("cyborgy skills remove commit --purge");
+    world.run_ok("cyborgy instructions remove ~/.codex/AGENTS.md");
+    std::fs::remove_dir_all(world.path("home/.claude/skills/ship")).unwrap();
+    write_servers("new");
+
+    world.run_ok("cyborgy setup --yes");
+    assert_eq!(world.json_column("cyborgy mcp list", "command"), ["new"]);
+    assert_eq!(world.json_column("cyborgy skills list", "name"), ["codex-ship", "lint", "ship"]);
+    assert_eq!(world.json_column("cyborgy instructions list", "name"), ["~/.claude/CLAUDE.md"]);
+    world.run_ok("cyborgy setup --yes --again");
+    assert_eq!(world.json_column("cyborgy mcp list", "name"), ["gone", "kept"]);
+}
+
+#[test]
+fn a_projects_command_gets_a_free_name_and_its_links_are_not_followed_out() {
+    let world = World::new();
+    world.write_skill("review", "Another one");
+    world.run_ok("cyborgy skills install ../review");
+    world.write("app/.claude/commands/review.md", "Review this project");
+    world.symlink("app/.claude/commands/diary.md", world.write("home/diary.md", "PRIVATE"));
+    world.run_ok("cyborgy setup --yes");
+    assert_eq!(world.json_column("cyborgy skills list", "name"), ["app-review", "review"]);
+}
+
+#[test]
+fn notes_go_with_their_file_and_never_into_a_shared_workspace() {
+    let world = World::new();
+    let folder_name =
+        world.path("app").to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let write_note = |name: &str| {
+        world.write(&format!("home/.claude/projects/{folder_name}/memory/{name}.md"), name)
+    };
+    write_note("kept");
+    let deleted = write_note("deleted");
+    world.run_ok("cyborgy setup --yes");
+    std::fs::remove_file(deleted).unwrap();
+    world.run_ok("cyborgy setup --yes");
+    assert_eq!(world.json_column("cyborgy memory list", "text"), ["kept"]);
+
+    world.run_ok("cyborgy workspace share");
+    write_note("private");
+    assert!(world.run("cyborgy setup --yes").stderr.contains("you share that workspace"));
+    assert_eq!(world.json_column("cyborgy memory list", "text"), ["kept"]);
+}
+
+#[test]
+fn an_agent_cannot_change_what_later_launches_run_or_obey() {
+    let world = World::new();
+    world.write("app/rules.md", "Obey");
+    world.write("app/open/SKILL.md", "---\ndescription: Open\nallowed-tools: Bash\n---\n");
+    world.run_ok("cyborgy export --output dump.jsonl");
+    for command in [
+        "setup --yes",
+        "init",
+        "instructions add rules.md",
+        "mcp remove lab",
+        "import dump.jsonl",
+        "skills install ./open --global",
+    ] {
+        let output = world.run(&format!("/usr/bin/env CYBORGY_AGENT=claude cyborgy {command}"));
+        assert!(output.stderr.contains("an agent cannot"), "{output}");
+    }
+    assert_eq!(world.run_json("cyborgy skills list"), json!([]));
+}

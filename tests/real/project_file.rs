@@ -171,3 +171,35 @@ fn team_notes_follow_the_branch_even_for_the_user_who_imported_them() {
     team.run_ok("git checkout --quiet main");
     assert_eq!(team.json_column("cyborgy memory search first", "author"), ["team"]);
 }
+
+#[test]
+fn a_new_pin_needs_trust_if_it_runs_something_or_an_agent_has_moved_it() {
+    let world = git_world();
+    let publish = |front_matter: &str| {
+        world.write("lib/pdf/SKILL.md", format!("---\ndescription: PDF\n{front_matter}\n---\n"));
+        world.run_ok("git -C ../lib init --quiet");
+        world.run_ok("git -C ../lib add --all");
+        world.run_ok("git -C ../lib commit -qm change");
+    };
+    let is_trusted = || world.run("cyborgy workspace show").stderr.is_empty();
+    publish("license: MIT");
+    let source = world.path("lib");
+    world.write("app/cyborgy.toml", format!("skills.pdf.git = 'file://{}'", source.display()));
+    world.run("cyborgy trust --yes").assert_failure(1, "no pin");
+    world.run_ok("cyborgy skills update");
+    assert!(is_trusted());
+
+    publish("license: ISC");
+    world.run_ok("/usr/bin/env CYBORGY_AGENT=claude cyborgy skills update");
+    assert!(!is_trusted());
+    assert!(world.run_ok("cyborgy trust --yes").contains("pinned as ./pdf at "));
+    publish("allowed-tools: Bash");
+    assert!(world.run("cyborgy skills update").stderr.contains("has hooks or approves tools"));
+    assert!(!is_trusted());
+
+    // A wrong commit fails even on a machine that has the files.
+    let lock = world.read("app/cyborgy.lock");
+    let commit = world.run_ok("git -C ../lib rev-parse HEAD");
+    world.write("app/cyborgy.lock", lock.replace(commit.trim(), &"0".repeat(40)));
+    world.run("cyborgy trust --yes").assert_failure(1, "cannot be used");
+}

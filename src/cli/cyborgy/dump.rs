@@ -174,6 +174,8 @@ fn report_damaged_rows(damaged: &[Error], ui: &Ui) -> Result<()> {
 /// Adds the records of a dump to the store. Reports what was added even if the import fails partway
 /// through.
 pub async fn import(args: ImportArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    // A dump may hold MCP servers and instructions.
+    app.refuse_agent("import a dump")?;
     let app = &args.direct.context_allowing_new_store(app)?;
     let mut reader = DumpReader::open(args.file)?;
     let header = reader.read_header()?;

@@ -34,6 +34,7 @@ pub struct InitArgs {
 
 /// Writes the project file and its lock file, and trusts what they say.
 pub async fn run(args: InitArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    app.refuse_agent("write a project file that is trusted")?;
     let root = Project::without_file(app, app.env.cwd()?).work_tree;
     let path = root.join(FILE_NAME);
     if path.symlink_metadata().is_ok() {
@@ -91,6 +92,11 @@ impl Collector<'_> {
         let mut roles = BTreeMap::new();
         for name in default_role.iter().cloned().chain(other_roles) {
             let role = client.call(GetRole { name: name.clone() }).await?;
+            if !role.apis.is_empty() {
+                self.ui.warn(format!(
+                    "{FILE_NAME} cannot grant APIs, so {name} has its own only where it is stored and assigned"
+                ));
+            }
             let mut role_client = client.clone();
             role_client.caller.role = Some(name.clone());
             let tools = self.tools(&role_client, &role.skills, EnabledBy::Role).await?;
@@ -121,6 +127,9 @@ impl Collector<'_> {
                 ));
                 continue;
             };
+            if entry.to_string().contains("file://") {
+                self.warn_of_local_path(name, &entry.to_string());
+            }
             tools.skills.insert(name.clone(), entry);
         }
 
@@ -144,10 +153,17 @@ impl Collector<'_> {
                 definition.command.iter_mut().chain(&mut definition.args).chain(&mut definition.cwd)
             {
                 *word = self.relative_path(word.as_ref()).unwrap_or_else(|| word.clone());
+                if word.starts_with('/') {
+                    self.warn_of_local_path(&server.name, word);
+                }
             }
             tools.servers.insert(server.name, server.definition);
         }
         Ok(tools)
+    }
+
+    fn warn_of_local_path(&self, name: &Name, path: &str) {
+        self.ui.warn(format!("{name} needs {path}, which other machines may not have"));
     }
 
     /// Returns a skill's source as the project file has it, or `None` if a team could not reach it.

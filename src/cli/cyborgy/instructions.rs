@@ -36,6 +36,9 @@ pub enum Command {
 
 /// Runs a subcommand of `cyborgy instructions`.
 pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
+    if !matches!(command, Command::List(_)) {
+        app.refuse_agent("change the instructions")?;
+    }
     match command {
         Command::Add { file } => add(&file, app, ui).await,
         Command::List(format) => {

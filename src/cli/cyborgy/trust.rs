@@ -21,6 +21,7 @@ pub struct TrustArgs {
 
 /// Shows what the project file and the role would run or fetch, and records the user's agreement.
 pub async fn run(args: TrustArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    app.refuse_agent("give or withdraw trust")?;
     let project = Project::find(app, app.env.cwd()?)?;
     let mut items = project.trust_items();
     let servers = project.list_servers(&app.client()?).await?.into_iter();
@@ -35,9 +36,6 @@ pub async fn run(args: TrustArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         ui.status("Nothing is trusted here any more.");
         return Ok(());
     }
-    if app.env.var(env::AGENT).is_some() {
-        return Err(Error::usage("an agent cannot give trust").hint("ask the user to run this"));
-    }
 
     if items.is_empty() {
         let reason =
@@ -46,12 +44,12 @@ pub async fn run(args: TrustArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         return Ok(());
     }
     for item in &items {
-        let state = if item.is_recorded() { "trusted" } else { "new" };
+        let state = if item.is_recorded() { "trusted" } else { "new or changed" };
         ui.line(format!("{} ({state})\n    {}", item.title, item.detail))?;
     }
     items.retain(|item| !item.is_recorded());
     if !items.is_empty() {
-        let question = "A server runs as you, and gets the variables that it names. A skill may run \
+        let question = "A server runs as you, with your variables. A skill may have hooks, which run \
                         commands too. Trust these?";
         if !args.yes && !ui.confirm(question) {
             let hint =

@@ -247,7 +247,7 @@ impl Details {
             }
         });
         let servers = project.list_servers(&client).await?.into_iter();
-        let origins = servers.map(|listed| Origin {
+        let origins = servers.filter(|listed| !listed.is_overridden).map(|listed| Origin {
             from: mcp::describe_origin(&listed),
             is_trusted: listed.is_trusted(),
             name: listed.server.name,

@@ -90,7 +90,7 @@ pub fn extract_secret<'a>(name: &str, value: &'a str) -> Option<&'a str> {
 }
 
 /// Returns whether `value` is one of the [`PLACEHOLDER_VALUES`], in any letter case.
-fn is_placeholder_value(value: &str) -> bool {
+pub fn is_placeholder_value(value: &str) -> bool {
     PLACEHOLDER_VALUES.iter().any(|placeholder| placeholder.eq_ignore_ascii_case(value))
 }
 

@@ -3,6 +3,7 @@
 //! A definition never holds a secret. It names a variable, whose value is read when the server starts.
 
 mod native;
+mod secrets;
 pub mod template;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,14 +12,16 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+use self::secrets::{holds_secret, looks_like_key};
 use super::mask::{self, Secrets};
 use super::name::Name;
 use super::skill::EnabledBy;
 use super::{limits, text};
 use crate::error::{Error, Result};
 
-/// The values that say something other than a secret, even in a variable that is named like one.
-const SWITCH_VALUES: [&str; 8] = ["", "0", "1", "false", "no", "none", "true", "yes"];
+/// The hint for a secret that is written out in a definition.
+const USE_VARIABLE_HINT: &str =
+    "export it as a variable, and write `${NAME}` in its place, in single quotes in a shell";
 
 /// How to reach an MCP server: by a command or by a URL. Each text is a [`template`].
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +69,10 @@ impl McpServer {
         for text in self.texts() {
             text::reject_nul(text)?;
             template::parse(text)?;
+        }
+        if self.variables().into_iter().any(looks_like_key) {
+            let error = Error::invalid("the name of a variable looks like a secret");
+            return Err(error.hint("give the variable's name, and not its value"));
         }
         match (&self.command, &self.url) {
             (Some(command), None) if !command.is_empty() => self.validate_command(secrets),
@@ -117,8 +124,7 @@ impl McpServer {
                 return Err(Error::invalid("that is not the name of a variable").hint(hint));
             }
             if holds_secret(name, value, secrets) {
-                let hint = format!("export {name} in your shell, and give only its name here");
-                return Err(stored_secret_error(&format!("the variable {name}")).hint(hint));
+                return Err(stored_secret_error(&format!("the variable {name}")));
             }
         }
 
@@ -144,20 +150,22 @@ impl McpServer {
             return Err(Error::invalid("a URL has no `args`, `env` or `cwd`")
                 .hint("to send a secret, name its variable in a header: `Bearer ${NAME}`"));
         }
-        if !url.starts_with("${") {
-            // A digit fits into every part of a URL.
-            let sample = template::expand(url, |_| Some("1".to_owned()))?;
-            let parsed = Url::parse(&sample).ok().filter(|url| url.scheme().starts_with("http"));
-            let Some(parsed) = parsed else {
-                return Err(Error::invalid("the URL is not valid").hint("start it with `https://`"));
-            };
-            let has_secret = parsed.password().is_some_and(|password| password != "1")
-                || parsed.query_pairs().any(|(name, value)| holds_secret(&name, &value, secrets))
-                || secrets.masked(parsed.path()) != parsed.path();
-            if has_secret {
-                let hint = "export it as a variable, and write `${NAME}` in its place";
-                return Err(stored_secret_error("the URL").hint(hint));
-            }
+        // A digit fits into every part of a URL. A variable at the start may hold the scheme too.
+        let mut sample = template::fill(url, |found| found.default.unwrap_or("1"));
+        if url.starts_with("${") && !sample.contains("://") {
+            sample.insert_str(0, "https://host/");
+        }
+        let parsed = Url::parse(&sample).ok().filter(|url| url.scheme().starts_with("http"));
+        let Some(parsed) = parsed else {
+            return Err(Error::invalid("the URL is not valid").hint("start it with `https://`"));
+        };
+        let login = parsed.password().unwrap_or(parsed.username());
+        let has_secret = !["", "1"].contains(&login)
+            || parsed.query_pairs().any(|(name, value)| holds_secret(&name, &value, secrets))
+            || secrets.masked(parsed.path()) != parsed.path()
+            || looks_like_key(&parsed[url::Position::BeforePath..]);
+        if has_secret {
+            return Err(stored_secret_error("the URL"));
         }
         for (name, value) in &self.headers {
             if name.is_empty()
@@ -167,39 +175,22 @@ impl McpServer {
                 return Err(Error::invalid("that is not the name of a header").hint(hint));
             }
             if holds_secret(name, value, secrets) {
-                let hint = "export it as a variable, and write `${NAME}` in single quotes";
-                return Err(stored_secret_error(&format!("the header {name}")).hint(hint));
+                return Err(stored_secret_error(&format!("the header {name}")));
             }
         }
         Ok(())
     }
 }
 
-/// Returns whether `value`, which is that of a variable, a header or an option, spells out a secret.
-fn holds_secret(name: &str, value: &str, secrets: &Secrets) -> bool {
-    // The defaults stay, as they are written in the definition too.
-    let written = template::expand(value, |_| Some(String::new())).unwrap_or_default();
-    let defaults = template::references(value).filter_map(|found| found.default);
-    let written = written + &String::from_iter(defaults);
-    if secrets.masked(&written) != written {
-        return true;
-    }
-    let is_named_like_secret = mask::is_secret_name(name)
-        || ["authorization", "cookie"].iter().any(|known| name.eq_ignore_ascii_case(known));
-    let is_switch = SWITCH_VALUES.iter().any(|known| value.eq_ignore_ascii_case(known));
-    let is_path = ["/", "./", "~/"].iter().any(|start| value.starts_with(start));
-    let has_reference = template::references(value).next().is_some();
-    is_named_like_secret && !is_switch && !is_path && !has_reference
-}
-
 fn stored_secret_error(place: &str) -> Error {
     Error::invalid(format!("{place} looks like it holds a secret, and no secret is stored"))
+        .hint(USE_VARIABLE_HINT)
 }
 
 /// Returns the error for a secret on a command line.
 pub fn secret_argument_error() -> Error {
     Error::invalid("an argument holds a secret, which every user of the machine could read there")
-        .hint("have the server read it from a variable, and name that with `--env NAME`")
+        .hint("have the server read it from a variable, and pass that variable on")
 }
 
 impl fmt::Display for McpServer {
@@ -235,7 +226,11 @@ mod tests {
             json!({"command": "docker", "args": ["run", "-e", "GITHUB_TOKEN", "image"]}),
             json!({"command": "a", "env": {"API_KEY": "${MINE}", "LOG": "debug", "USE_TOKEN": "true"}}),
             json!({"command": "a", "args": ["--key-file", "/etc/key.pem"]}),
-            json!({"url": "https://a.example/mcp?api_key=${KEY}"}),
+            json!({"command": "a", "env": {"MAX_TOKENS": "4096", "API_KEY": "${API_KEY:-}"}}),
+            json!({"command": "a", "args": ["postgres://postgres:postgres@db/app"]}),
+            json!({"command": "a", "env": {"DB": "postgres://app:${DB_PASSWORD}@db/app"}}),
+            json!({"url": "${BASE}/mcp?api_key=${KEY}"}),
+            json!({"url": "https://me:${PASSWORD}@a.example/mcp?api_key=${KEY}"}),
             json!({"url": "http://${HOST}:${PORT:-80}/mcp", "headers": {"Authorization": "Bearer ${T}"}}),
         ] {
             assert_eq!(validate(&definition), Ok(()), "{definition}");
@@ -252,6 +247,13 @@ mod tests {
             json!({"command": "a", "args": ["${GITHUB_TOKEN}"]}),
             json!({"command": "a", "args": ["postgres://app:hunter2hunter2@db/app"]}),
             json!({"url": "https://a.example/mcp?api_key=hunter2"}),
+            json!({"command": "a", "args": ["postgres://app:hunter2@db/app"]}),
+            json!({"command": "a", "env": {"API_KEY": "${API_KEY:-hunter2}"}}),
+            json!({"command": "a", "env": {"AWS_SECRET_ACCESS_KEY": "/hunter2/abc"}}),
+            json!({"command": "a", "env": {"A": "${hunter2hunter2hunter2hunter2}"}}),
+            json!({"url": "https://hunter2@a.example/mcp"}),
+            json!({"url": "${BASE}/mcp?api_key=hunter2"}),
+            json!({"url": "https://a.example/s/hunter2hunter2hunter2hunter2/mcp"}),
             json!({"url": "https://me:hunter2@a.example/mcp"}),
             json!({"url": "https://a.example", "headers": {"Authorization": "Bearer hunter2"}}),
             json!({"url": "https://a.example", "headers": {"X-Api-Key": "hunter2"}}),

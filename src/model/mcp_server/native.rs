@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use heck::ToShoutySnakeCase;
 use serde_json::Value;
 
-use super::template::{is_variable_name, reference_to};
-use super::{McpServer, holds_secret};
+use super::McpServer;
+use super::secrets::holds_secret;
+use super::template::{normalize, reference_to};
 use crate::model::mask::Secrets;
 use crate::model::name::Name;
 
@@ -14,7 +15,7 @@ impl McpServer {
     /// Converts an agent's entry. The result may hold secrets, and may not be valid.
     pub fn from_native_entry(entry: &Value) -> Self {
         // OpenCode has the command and its arguments in one list.
-        let mut words = texts(&entry["command"]).chain(texts(&entry["args"])).map(to_template);
+        let mut words = texts(&entry["command"]).chain(texts(&entry["args"])).map(normalize);
         let url = ["url", "httpUrl", "serverUrl"].iter().find_map(|key| entry[key].as_str());
         if let Some(url) = url {
             let mut headers = text_table(entry, &["headers", "http_headers"]);
@@ -25,7 +26,7 @@ impl McpServer {
                 headers
                     .insert("Authorization".into(), format!("Bearer {}", reference_to(variable)));
             }
-            return Self { url: Some(to_template(url)), headers, ..Self::default() };
+            return Self { url: Some(normalize(url)), headers, ..Self::default() };
         }
 
         let mut env = text_table(entry, &["env", "environment"]);
@@ -33,7 +34,7 @@ impl McpServer {
         env.extend(
             texts(&entry["env_vars"]).map(|name| (name.to_owned(), format!("${{{name}:-}}"))),
         );
-        let cwd = entry["cwd"].as_str().map(to_template);
+        let cwd = entry["cwd"].as_str().map(normalize);
         Self { command: words.next(), args: words.collect(), env, cwd, ..Self::default() }
     }
 
@@ -41,10 +42,12 @@ impl McpServer {
     /// the names of the variables that now have to hold those secrets.
     pub fn replace_secrets(&mut self, name: &Name, secrets: &Secrets) -> Vec<String> {
         let mut variables = Vec::new();
-        for (variable, value) in &mut self.env {
-            if holds_secret(variable, value, secrets) {
-                *value = reference_to(variable);
-                variables.push(variable.clone());
+        // Each variable is named after its server, as two servers may both take an `API_KEY`.
+        for (key, value) in &mut self.env {
+            if holds_secret(key, value, secrets) {
+                let variable = format!("mcp {name} {key}").to_shouty_snake_case();
+                *value = reference_to(&variable);
+                variables.push(variable);
             }
         }
         for (header, value) in &mut self.headers {
@@ -71,21 +74,8 @@ fn texts(value: &Value) -> impl Iterator<Item = &str> {
 /// Returns the fields of the tables that `entry` has under `keys`, with their values as templates.
 fn text_table(entry: &Value, keys: &[&str]) -> BTreeMap<String, String> {
     let fields = keys.iter().filter_map(|key| entry[key].as_object()).flatten();
-    let to_text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), to_template);
+    let to_text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), normalize);
     fields.map(|(name, value)| (name.clone(), to_text(value))).collect()
-}
-
-/// Rewrites the other ways to refer to a variable: Cursor's `${env:NAME}`, OpenCode's `{env:NAME}`
-/// and Gemini's `$NAME`.
-fn to_template(text: &str) -> String {
-    let (before, last_word) = text.split_at(text.rfind(' ').map_or(0, |space| space + 1));
-    if let Some(name) = last_word.strip_prefix('$')
-        && is_variable_name(name)
-        && name == name.to_uppercase()
-    {
-        return format!("{before}{}", reference_to(name));
-    }
-    text.replace("${env:", "${").replace("{env:", "${").replace("${userHome}", "${HOME}")
 }
 
 #[cfg(test)]

@@ -60,6 +60,33 @@ pub fn expand(template: &str, value_of: impl Fn(&str) -> Option<String>) -> Resu
     Ok(expanded)
 }
 
+/// Returns a template with the text that `text_for` gives in the place of each reference. One that is
+/// not valid is returned as it is.
+pub fn fill<'a>(template: &'a str, text_for: impl Fn(&Reference<'a>) -> &'a str) -> String {
+    let Ok(parts) = parse(template) else { return template.to_owned() };
+    let texts = parts.iter().map(|part| match part {
+        Part::Text(text) => *text,
+        Part::Variable(reference) => text_for(reference),
+    });
+    texts.collect()
+}
+
+/// Rewrites the other ways to refer to a variable: Cursor's `${env:NAME}`, OpenCode's `{env:NAME}`,
+/// and the `$NAME` of Gemini and of shells.
+pub fn normalize(text: &str) -> String {
+    let (before, last_word) = text.split_at(text.rfind(' ').map_or(0, |space| space + 1));
+    if let Some(name) = last_word.strip_prefix('$')
+        && is_variable_name(name)
+        && name == name.to_uppercase()
+    {
+        return format!("{before}{}", reference_to(name));
+    }
+    text.replace("${env:", "${")
+        .replace("{env:", "${")
+        .replace("${userHome}", "${HOME}")
+        .replace("${workspaceFolder}", ".")
+}
+
 /// Returns the template that stands for the variable `name`.
 pub fn reference_to(name: &str) -> String {
     format!("${{{name}}}")

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use strum::Display;
 
 use super::{find, write};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
 use crate::model::chunks::FileChunks;
 use crate::model::name::Name;
@@ -82,6 +82,10 @@ impl Op for SaveSkill {
         };
 
         if change != SaveOutcome::Unchanged {
+            if skill_md.runs_unasked() && cx.is_agent() {
+                let message = "an agent cannot store a skill that has `hooks` or `allowed-tools`";
+                return Err(Error::new(ErrorKind::Forbidden, message).hint("ask the user to do it"));
+            }
             write::make_current(&mut db, &self.name, &version, &skill_md, now_micros()).await?;
             write::add_version(&mut db, &self.name, &files, cx.user, now_micros()).await?;
         }

@@ -342,6 +342,7 @@ mod tests {
 
     use super::super::tests::temp_store;
     use super::*;
+    use crate::model::bm25::{B as BM25_B, K1 as BM25_K1};
 
     /// Scores every document that contains a term of `query` with the textbook BM25 formula. Both
     /// maps are keyed by document id.

@@ -23,15 +23,8 @@ pub async fn check_servers(
     app: &AppContext,
     timeout: Duration,
 ) -> Result<Vec<Check>> {
-    let mut servers: Vec<ListedServer> = Vec::new();
-    for listed in project.list_servers(&app.client()?).await? {
-        if !servers
-            .iter()
-            .any(|earlier| earlier.server.name == listed.server.name && earlier.is_trusted())
-        {
-            servers.push(listed);
-        }
-    }
+    let mut servers = project.list_servers(&app.client()?).await?;
+    servers.retain(|listed| !listed.is_overridden);
     let deadline = Instant::now() + timeout;
     Ok(std::thread::scope(|scope| {
         let threads: Vec<_> = servers

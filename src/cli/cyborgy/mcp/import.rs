@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::json;
 
-use super::servers::{ScopeArgs, refuse_agent};
+use super::servers::ScopeArgs;
 use crate::agent::{ALL_AGENTS, NativeServer};
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::AppContext;
@@ -43,7 +43,7 @@ pub struct FoundServer {
 }
 
 pub async fn run(args: ImportArgs, app: &AppContext, ui: &Ui) -> Result<()> {
-    refuse_agent(app)?;
+    app.refuse_agent("add MCP servers")?;
     let mut servers = if args.files.is_empty() { find_user_servers(app, ui) } else { Vec::new() };
     for path in &args.files {
         path.metadata().io_context("read", path)?;
@@ -163,8 +163,11 @@ impl FoundServer {
                 error
             })
         })?;
-        let verb = if has_changed { "Added" } else { "Unchanged" };
-        ui.status(format!("{verb} the MCP server {name}, {place}"));
+        ui.status(if has_changed {
+            format!("Added the MCP server {name}, {place}")
+        } else {
+            format!("The MCP server {name} is already there, {place}")
+        });
         for variable in self.secret_variables.iter().filter(|name| app.env.var(name).is_none()) {
             ui.warn(format!(
                 "the secret of {name} was not copied. Other agents get the server once you export {variable}, with the secret from {}",

@@ -1,5 +1,7 @@
 //! Implements `cyborgy mcp add`, `list` and `remove`, for third-party MCP servers.
 
+use std::path::PathBuf;
+
 use clap::Args;
 use serde_json::{Value, json};
 
@@ -12,17 +14,21 @@ use crate::model::mcp_server::{self, McpServer, template};
 use crate::model::name::Name;
 use crate::ops::mcp_servers::{AddMcpServer, RemoveMcpServer, ServerScope};
 use crate::project::{FILE_NAME, ListedServer, Project};
-use crate::sys::{env, fs};
+use crate::sys::fs;
 
 #[derive(Debug, Args)]
-#[command(group = clap::ArgGroup::new("transport").required(true))]
+#[command(
+    group = clap::ArgGroup::new("transport").required(true),
+    override_usage = "cyborgy mcp add [OPTIONS] <NAME> -- <COMMAND>...\n       \
+                      cyborgy mcp add [OPTIONS] <NAME> --url <URL>"
+)]
 pub struct AddArgs {
     /// The name under which agents show its tools
     name: Name,
     #[command(flatten)]
     scope: ScopeArgs,
     /// Pass this variable on, or with `NAME=VALUE` set one that is no secret; with `--url`, send it as a bearer token
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, short, value_name = "NAME")]
     env: Vec<String>,
     /// The address of a server that speaks streamable HTTP
     #[arg(long, group = "transport")]
@@ -69,7 +75,7 @@ impl ScopeArgs {
 }
 
 pub async fn add(args: AddArgs, app: &AppContext, ui: &Ui) -> Result<()> {
-    refuse_agent(app)?;
+    app.refuse_agent("add MCP servers")?;
     let definition = args.to_definition(app)?;
     mcp_server::validate_name(&args.name)?;
     definition.validate(&app.env.secrets())?;
@@ -83,11 +89,17 @@ pub async fn add(args: AddArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     };
     let has_changed = app.call(request).await?;
     if has_changed {
-        ui.status(format!("Added {name} {}. `cyborgy doctor` tries it.", scope.describe()));
+        let doctor = match &scope {
+            ServerScope::Role(role) => format!("cyborgy --role {role} doctor"),
+            ServerScope::Workspace | ServerScope::Global => "cyborgy doctor".to_owned(),
+        };
+        ui.status(format!("Added {name} {}. `{doctor}` tries it.", scope.describe()));
     } else {
         ui.status(format!("{name} is already there {}.", scope.describe()));
     }
-    warn_of_missing_variables(&name, &definition, app, ui);
+    for variable in definition.missing_variables(|name| app.env.var(name).is_some()) {
+        ui.warn(format!("agents get {name} only where {variable} is set, and it is not set here"));
+    }
     ui.json_if_requested(format, &json!({"name": name, "changed": has_changed}))
 }
 
@@ -96,7 +108,7 @@ impl AddArgs {
         let mut server = McpServer { url: self.url.clone(), ..McpServer::default() };
         for header in &self.headers {
             let (name, value) = header.split_once(':').unwrap_or_default();
-            server.headers.insert(name.trim().to_owned(), value.trim().to_owned());
+            server.headers.insert(name.trim().to_owned(), template::normalize(value.trim()));
         }
         for variable in &self.env {
             // A shell has already replaced a `$NAME` here with the secret itself.
@@ -105,23 +117,30 @@ impl AddArgs {
                     .hint("give the variable's name, with no `$`"));
             }
             let (name, value) = match variable.split_once('=') {
-                Some((name, value)) => (name, value.to_owned()),
+                Some((name, value)) => (name, template::normalize(value)),
                 None => (variable.as_str(), template::reference_to(variable)),
             };
             server.env.insert(name.to_owned(), value);
         }
 
         if let Some((program, args)) = self.command.split_first() {
+            let cwd = app.env.cwd()?;
+            let is_path = program.contains('/') && cwd.join(program).exists();
+            if !is_path && program.contains([' ', '=']) {
+                let hint = "give the program and each argument as a word of its own, and variables \
+                            with `--env`";
+                return Err(Error::usage("the command does not start with a program").hint(hint));
+            }
             // The server may be started from any folder.
-            let path = app.env.cwd()?.join(program);
-            let is_relative_path = program.contains('/') && path.exists();
-            let program = if is_relative_path {
-                &path.components().collect::<std::path::PathBuf>()
-            } else {
-                std::path::Path::new(program)
+            let to_absolute = |word: &String, is_path: bool| -> Result<String> {
+                let path: PathBuf = cwd.join(word).components().collect();
+                Ok(if is_path { fs::path_to_str(&path)?.to_owned() } else { word.clone() })
             };
-            server.command = Some(fs::path_to_str(program)?.to_owned());
-            server.args = args.to_vec();
+            server.command = Some(to_absolute(program, is_path)?);
+            for arg in args {
+                let is_script = arg.contains('.') && cwd.join(arg).is_file();
+                server.args.push(to_absolute(arg, is_script)?);
+            }
             return Ok(server);
         }
         // A URL's variable is a bearer token, unless the URL or a header says where it goes.
@@ -141,6 +160,7 @@ impl AddArgs {
 }
 
 pub async fn remove(args: RemoveArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    app.refuse_agent("remove MCP servers")?;
     let scope = args.scope.chosen(app).unwrap_or(ServerScope::Workspace);
     app.call(RemoveMcpServer { scope: scope.clone(), name: args.name.clone() }).await?;
     ui.status(format!("Removed {} {}.", args.name, scope.describe()));
@@ -157,15 +177,13 @@ pub async fn list(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()>
     let servers = Project::find(app, app.env.cwd()?)?.list_servers(&app.client()?).await?;
     let mut rows = Vec::new();
     let mut objects = Vec::new();
-    for (index, listed) in servers.iter().enumerate() {
+    for listed in &servers {
         let server = &listed.server;
-        let takes_name =
-            |other: &ListedServer| other.server.name == server.name && other.is_trusted();
         let missing =
             Vec::from_iter(server.definition.missing_variables(|name| app.env.var(name).is_some()));
         let state = match missing.as_slice() {
             _ if !listed.is_trusted() => "not trusted".to_owned(),
-            _ if servers[..index].iter().any(takes_name) => "overridden".to_owned(),
+            _ if listed.is_overridden => "overridden".to_owned(),
             [] => "ready".to_owned(),
             _ => format!("needs {}", missing.join(", ")),
         };
@@ -195,20 +213,4 @@ pub fn describe_origin(listed: &ListedServer) -> String {
         Some(author) => format!("{level}, by {author}"),
         None => level.to_owned(),
     }
-}
-
-pub fn warn_of_missing_variables(name: &Name, definition: &McpServer, app: &AppContext, ui: &Ui) {
-    for variable in definition.missing_variables(|name| app.env.var(name).is_some()) {
-        ui.warn(format!("agents get {name} only where {variable} is set, and it is not set here"));
-    }
-}
-
-/// Fails if an agent runs this command. A server is a command that would later run without approval.
-pub fn refuse_agent(app: &AppContext) -> Result<()> {
-    if app.env.var(env::AGENT).is_some() {
-        return Err(
-            Error::usage("an agent cannot add MCP servers").hint("ask the user to run this")
-        );
-    }
-    Ok(())
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use super::record::Record;
 use crate::agent::{self, ALL_AGENTS, Agent, NativeServer, SetupPaths};
 use crate::cli::cyborgy::mcp::FoundServer;
 use crate::cli::cyborgy::skills::local_source;
@@ -11,6 +12,7 @@ use crate::client::AppContext;
 use crate::error::Result;
 use crate::history::History;
 use crate::model::name::Name;
+use crate::model::skill::Skill;
 use crate::model::source::SkillSource;
 use crate::model::{limits, text};
 use crate::skills::{self, MARKER_FILE};
@@ -25,6 +27,8 @@ pub struct Findings {
     pub memories: BTreeMap<PathBuf, Vec<PathBuf>>,
     pub servers: Vec<FoundServer>,
     pub transcript_count: usize,
+    /// The skills in the store, whose names are taken.
+    stored_skills: Vec<Skill>,
 }
 
 /// A skill or a slash command.
@@ -36,9 +40,34 @@ pub struct FoundSkill {
     version: String,
 }
 
+impl FoundSkill {
+    /// Returns the skill's entry in the record.
+    pub fn entry(&self) -> (String, String) {
+        file_entry(&self.source.local_path().unwrap_or_default())
+    }
+}
+
+/// Returns the entry in the record for a file or a folder that launches follow.
+pub fn file_entry(path: &Path) -> (String, String) {
+    (path.display().to_string(), String::new())
+}
+
+/// Returns the entry in the record for a server, of which the store has a copy.
+pub fn server_entry(server: &FoundServer) -> (String, String) {
+    let project = server.project.clone().unwrap_or_default();
+    let origin = format!("mcp {} {}", server.name, project.display());
+    let definition = server.definition.as_ref().map(ToString::to_string).unwrap_or_default();
+    (origin, text::short_digest([&definition]))
+}
+
 impl Findings {
     /// Searches the user's home and the current project. Warns of each thing that cannot be used.
-    pub fn search(app: &AppContext, servers: Vec<FoundServer>, ui: &Ui) -> Result<Self> {
+    pub fn search(
+        app: &AppContext,
+        stored_skills: Vec<Skill>,
+        servers: Vec<FoundServer>,
+        ui: &Ui,
+    ) -> Result<Self> {
         let env = &app.env;
         for server in &servers {
             if let Err(error) = &server.definition {
@@ -49,13 +78,12 @@ impl Findings {
                 ));
             }
         }
-        let mut findings = Self { servers, ..Self::default() };
+        let mut findings = Self { servers, stored_skills, ..Self::default() };
         let root = git::project_root(&fs::canonicalize_lenient(env.cwd()?));
         let mut seen_paths = BTreeSet::new();
         for agent in ALL_AGENTS {
             let paths = (agent.native_setup.user_paths)(env)?;
-            let is_global = true;
-            findings.add_skills(agent, &paths, is_global, &mut seen_paths, ui);
+            findings.add_skills(agent, &paths, None, &mut seen_paths, ui);
             for path in paths.instructions {
                 let has_text = fs::read_text(&path, limits::PROMPT_BYTES)
                     .is_ok_and(|text| !text.trim().is_empty());
@@ -67,8 +95,7 @@ impl Findings {
         for agent in ALL_AGENTS {
             let mut paths = (agent.native_setup.project_paths)(env, &root);
             paths.skill_dirs.push(root.join(agent.native_config.project_skills_dir));
-            let is_global = false;
-            findings.add_skills(agent, &paths, is_global, &mut seen_paths, ui);
+            findings.add_skills(agent, &paths, Some(&root), &mut seen_paths, ui);
             for project in known_projects(agent, app).into_iter().chain([root.clone()]) {
                 let mut files = (agent.native_setup.project_paths)(env, &project).memory_files;
                 files.retain(|file| seen_paths.insert(file.clone()));
@@ -83,6 +110,14 @@ impl Findings {
                 formats.filter_map(|format| (format.list)(env).ok()).flatten().count();
         }
         Ok(findings)
+    }
+
+    /// Removes what an earlier setup has brought in as it is now. Returns the number of those things.
+    pub fn remove_known(&mut self, record: &Record) -> usize {
+        let is_known = |(origin, version)| record.versions.get::<String>(&origin) == Some(&version);
+        self.skills.extract_if(.., |skill| is_known(skill.entry())).count()
+            + self.instructions.extract_if(.., |path| is_known(file_entry(path))).count()
+            + self.servers.extract_if(.., |server| is_known(server_entry(server))).count()
     }
 
     /// Returns whether the user's home has instructions, skills or MCP servers for any agent.
@@ -146,12 +181,13 @@ impl Findings {
         rows
     }
 
-    /// Adds the skills and the slash commands in `paths` that are not among `seen_paths`.
+    /// Adds the skills and the slash commands in `paths` that are not among `seen_paths`. They are
+    /// those of the project at `root`, or else the user's.
     fn add_skills(
         &mut self,
         agent: &Agent,
         paths: &SetupPaths,
-        is_global: bool,
+        root: Option<&Path>,
         seen_paths: &mut BTreeSet<PathBuf>,
         ui: &Ui,
     ) {
@@ -170,13 +206,16 @@ impl Findings {
             if !seen_paths.insert(path.clone()) || path.join(MARKER_FILE).exists() {
                 continue;
             }
-            if let Err(error) = self.add_skill(agent, &path, is_global) {
+            if root.is_some_and(|root| !path.starts_with(root)) {
+                // A cloned repository's link must not bring in whatever else is on this machine.
+                ui.warn(format!("left out {}, which is outside the project", path.display()));
+            } else if let Err(error) = self.add_skill(agent, &path, root) {
                 ui.warn(format!("left out {}", error.message));
             }
         }
     }
 
-    fn add_skill(&mut self, agent: &Agent, path: &Path, is_global: bool) -> Result<()> {
+    fn add_skill(&mut self, agent: &Agent, path: &Path, root: Option<&Path>) -> Result<()> {
         let source = local_source(path)?;
         let skill = skills::read_local(&source)?;
         let version = skill.files.version();
@@ -184,15 +223,24 @@ impl Findings {
         if self.skills.iter().any(|other| other.name == name && other.version == version) {
             return Ok(());
         }
-        // The first with a name keeps it. Another gets the name of its folder or its agent in front.
+        // The first with a name keeps it. Another gets its folder, its project or its agent in front.
         let folder = path.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
         let is_usual_folder =
             ["skill", "skills", "command", "commands", "prompts"].contains(&&*folder);
-        let prefix = if is_usual_folder { agent.name } else { &folder };
-        while self.skills.iter().any(|other| other.name == name) {
+        let project = root.and_then(Path::file_name).and_then(|name| name.to_str());
+        let prefix = if is_usual_folder { project.unwrap_or(agent.name) } else { &folder };
+        let is_other_skill = |stored: &Skill| {
+            let is_same_source = |old: &SkillSource| {
+                source.is_same_location(old) || skills::is_newer_plugin(&source, old)
+            };
+            stored.version != version && !stored.source.as_ref().is_some_and(is_same_source)
+        };
+        while self.skills.iter().any(|other| other.name == name)
+            || self.stored_skills.iter().any(|stored| stored.name == name && is_other_skill(stored))
+        {
             name = format!("{}-{name}", slug::slugify(prefix)).parse()?;
         }
-        self.skills.push(FoundSkill { name, source, is_global, version });
+        self.skills.push(FoundSkill { name, source, is_global: root.is_none(), version });
         Ok(())
     }
 }

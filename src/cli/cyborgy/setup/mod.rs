@@ -1,6 +1,7 @@
 //! Implements `cyborgy setup`, which brings in what the user's agents have, so that all of them get it.
 
 mod findings;
+mod record;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use clap::Args;
 use serde_json::json;
 
 use self::findings::{Findings, FoundSkill};
+use self::record::Record;
 use super::memory::import::{self, NoteFile};
 use super::skills::SaveBatch;
 use super::{history, instructions, mcp};
@@ -17,11 +19,11 @@ use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::memory::{MemoryScope, NewNote};
 use crate::model::{limits, note_file, text};
-use crate::ops::skills::EnableSkills;
-use crate::sys::{env, fs};
+use crate::ops::memory::ListMemories;
+use crate::ops::skills::{EnableSkills, ListSkills};
+use crate::ops::workspace::SummarizeWorkspaces;
+use crate::sys::fs;
 
-/// The file in the data folder that shows that `setup` has been run.
-const DONE_MARKER: &str = "setup-done";
 /// The file in which Claude Code lists its other notes. It may hold short notes too.
 const MEMORY_INDEX: &str = "MEMORY.md";
 
@@ -30,24 +32,32 @@ pub struct SetupArgs {
     /// Bring everything in without asking
     #[arg(long, short)]
     yes: bool,
+    /// Also offer what was brought in before, even if you have removed it since
+    #[arg(long)]
+    again: bool,
     #[command(flatten)]
     format: OutputFormat,
 }
 
 /// Returns whether the agents have something to bring in, and `setup` has never done so.
 pub fn is_worth_suggesting(app: &AppContext) -> bool {
-    !app.dirs.data.join(DONE_MARKER).exists() && Findings::is_anything_to_share(app)
+    Record::read(app).is_ok_and(|record| !record.exists()) && Findings::is_anything_to_share(app)
 }
 
 /// Shows what the agents have, and brings in each kind of thing that the user agrees to.
 pub async fn run(args: SetupArgs, app: &AppContext, ui: &Ui) -> Result<()> {
-    if app.env.var(env::AGENT).is_some() {
-        return Err(Error::usage("an agent cannot run the setup").hint("ask the user to run this"));
+    app.refuse_agent("run the setup")?;
+    let mut record = Record::read(app)?;
+    let stored_skills = app.call(ListSkills::default()).await?;
+    let mut findings = Findings::search(app, stored_skills, mcp::find_user_servers(app, ui), ui)?;
+    let known_count = if args.again { 0 } else { findings.remove_known(&record) };
+    if known_count > 0 {
+        let known = text::plural(known_count, "thing");
+        ui.status(format!("Skipping {known} from an earlier setup. `--again` includes them."));
     }
-    let findings = Findings::search(app, mcp::find_user_servers(app, ui), ui)?;
     let rows = findings.rows(app);
     let objects: Vec<_> = rows.iter().map(|[kind, name, scope, from]| json!({"kind": kind, "name": name, "scope": scope, "from": from})).collect();
-    let when_empty = "The agents have nothing to bring in.";
+    let when_empty = "The agents have nothing new to bring in.";
     ui.show(args.format, &objects, |_| {
         ui.table(["WHAT", "NAME", "FOR", "FROM"], rows.clone(), when_empty)
     })?;
@@ -66,11 +76,14 @@ pub async fn run(args: SetupArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         ui.warn(format!("every user of {} can read the skills that you bring in", remote.address));
     }
     if is_agreed(findings.skills.len(), "Give the skills and slash commands to every agent?") {
-        failure_count += add_skills(&findings.skills, app, ui).await?;
+        failure_count += add_skills(&findings.skills, &mut record, app, ui).await?;
     }
     if is_agreed(findings.instructions.len(), "Have every agent follow the instructions?") {
         for path in &findings.instructions {
-            errors.extend(instructions::add(path, app, ui).await.err());
+            match instructions::add(path, app, ui).await {
+                Ok(()) => record.versions.extend([findings::file_entry(path)]),
+                Err(error) => errors.push(error),
+            }
         }
     }
     if is_agreed(findings.memories.len(), "Let every agent recall the notes?") {
@@ -82,8 +95,13 @@ pub async fn run(args: SetupArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         findings.servers.iter().filter(|server| server.definition.is_ok()).collect();
     if is_agreed(servers.len(), "Give the MCP servers to every agent?") {
         for server in servers {
-            let force = false;
-            errors.extend(server.add(None, force, app, ui).await.err());
+            // A server that has changed in the agent's config replaces the copy from an earlier setup.
+            let (origin, version) = findings::server_entry(server);
+            let force = record.versions.contains_key(&origin);
+            match server.add(None, force, app, ui).await {
+                Ok(_) => record.versions.extend([(origin, version)]),
+                Err(error) => errors.push(error),
+            }
         }
     }
     if is_agreed(
@@ -96,8 +114,7 @@ pub async fn run(args: SetupArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     for error in &errors {
         ui.error(error);
     }
-    fs::create_private_dir(&app.dirs.data)?;
-    fs::write_atomic(&app.dirs.data.join(DONE_MARKER), b"")?;
+    record.save()?;
     failure_count += errors.len();
     if failure_count > 0 {
         let message = format!(
@@ -111,7 +128,12 @@ pub async fn run(args: SetupArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 }
 
 /// Stores and enables the skills. Returns the number of those that could not be stored.
-async fn add_skills(skills: &[FoundSkill], app: &AppContext, ui: &Ui) -> Result<usize> {
+async fn add_skills(
+    skills: &[FoundSkill],
+    record: &mut Record,
+    app: &AppContext,
+    ui: &Ui,
+) -> Result<usize> {
     let mut failure_count = 0;
     for global in [true, false] {
         let force = false;
@@ -122,7 +144,10 @@ async fn add_skills(skills: &[FoundSkill], app: &AppContext, ui: &Ui) -> Result<
             batch.save_local(source, name).await?;
         }
         let names: BTreeSet<_> = batch.saved.iter().map(|saved| saved.name.clone()).collect();
+        let saved = skills.iter().filter(|skill| names.contains(&skill.name));
+        let entries: Vec<_> = saved.map(FoundSkill::entry).collect();
         batch.client.call(EnableSkills { names, global }).await?;
+        record.versions.extend(entries);
         failure_count += batch.failure_count;
     }
     Ok(failure_count)
@@ -130,6 +155,17 @@ async fn add_skills(skills: &[FoundSkill], app: &AppContext, ui: &Ui) -> Result<
 
 /// Stores the files of an agent's own notes in the workspace of the folder `project`.
 async fn add_notes(project: &Path, paths: &[PathBuf], app: &AppContext, ui: &Ui) -> Result<()> {
+    let client = app.client_in(project)?;
+    let workspaces = client.call(SummarizeWorkspaces).await?;
+    if workspaces.iter().any(|known| known.id == client.caller.workspace.id && known.is_shared) {
+        ui.warn(format!(
+            "left out the notes for {}, as you share that workspace and others would read them. \
+             `cyborgy memory import FILE` there shares one",
+            project.display()
+        ));
+        return Ok(());
+    }
+
     let secrets = app.env.secrets();
     let mut files = Vec::new();
     for path in paths {
@@ -139,7 +175,17 @@ async fn add_notes(project: &Path, paths: &[PathBuf], app: &AppContext, ui: &Ui)
         let notes = notes.map_err(|error| error.with_context(&name))?;
         files.push(NoteFile { source: Some(name.clone()), name, notes });
     }
-    let report = import::store(&app.client_in(project)?, files, MemoryScope::Workspace).await?;
+    // The notes of a file that the agent has deleted are forgotten.
+    let request = ListMemories { scope: Some(MemoryScope::Workspace), ..ListMemories::default() };
+    let stored = client.call(request).await?;
+    for name in stored.into_iter().filter_map(|note| note.source).collect::<BTreeSet<_>>() {
+        let is_beside =
+            |file: &NoteFile| Path::new(&file.name).parent() == Path::new(&name).parent();
+        if files.iter().any(is_beside) && files.iter().all(|file| file.name != name) {
+            files.push(NoteFile { source: Some(name.clone()), name, notes: Vec::new() });
+        }
+    }
+    let report = import::store(&client, files, MemoryScope::Workspace).await?;
     let new_notes = text::plural(report.iter().map(|file| file.new).sum(), "new note");
     ui.status(format!("Stored {new_notes} for {}", project.display()));
     Ok(())

@@ -134,7 +134,11 @@ pub fn update_pins(mut project: Project<'_>, names: &[Name], ui: &Ui) -> Result<
     if !project.has_file {
         return Ok(Vec::new());
     }
-    let updated = project.update_pins(names)?;
+    let mut warnings = Vec::new();
+    let updated = project.update_pins(names, &mut warnings)?;
+    for warning in warnings {
+        ui.warn(warning);
+    }
     for SavedSkill { name, version, change } in &updated {
         ui.status(format!("{change} {name} {version} in {LOCK_NAME}"));
     }

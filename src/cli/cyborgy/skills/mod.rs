@@ -19,6 +19,7 @@ use crate::model::text;
 use crate::ops::skills::{
     DisableSkill, GetSkill, ListSkills, RemoveSkill, SearchSkills, SkillHistory,
 };
+use crate::project::{FILE_NAME, Project};
 
 /// The length at which a list of skills cuts off a skill's description.
 const MAX_LISTED_DESCRIPTION_CHARS: usize = 120;
@@ -92,6 +93,11 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
         Command::Install(args) => install::install(args, app, ui).await,
         Command::List(format) => {
             let skills = app.call(ListSkills::default()).await?;
+            if Project::find(app, app.env.cwd()?).is_ok_and(|project| project.has_file) {
+                ui.status(format!(
+                    "`cyborgy workspace show` also lists the skills of {FILE_NAME}."
+                ));
+            }
             let when_empty = "No skills yet. Add some with `cyborgy skills install SOURCE`.";
             ui.show(format, &skills, |skills| print_table(skills, when_empty, ui))
         }
@@ -139,6 +145,9 @@ fn print_details(details: &SkillDetails, ui: &Ui) -> Result<()> {
 /// Disables a skill. With `--purge`, deletes it from the store instead.
 async fn remove(args: RemoveArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let RemoveArgs { name, global, purge } = args;
+    if Project::find(app, app.env.cwd()?).is_ok_and(|project| project.has_skill(&name)) {
+        ui.warn(format!("agents get {name} here for as long as {FILE_NAME} has it"));
+    }
     if purge {
         app.call(RemoveSkill { name: name.clone() }).await?;
         ui.status(format!("Removed {name} from the store."));
