@@ -32,7 +32,8 @@ pub fn describe_difference(cybo: &Cybo, app: &AppContext) -> Option<String> {
     let path = text::shell_quote(&folder.path.to_string_lossy());
     (!folder.cybo.eq_ignoring_author(cybo)).then(|| {
         format!(
-            "the stored cybo `{}` is used, and the one in {path} differs from it. `cyborgy cybo import {path} --force` stores that one",
+            "the stored cybo `{}` is used, and the one in {path} differs from it. \
+             `cyborgy cybo import {path} --force` stores that one",
             cybo.slug
         )
     })

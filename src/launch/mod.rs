@@ -137,10 +137,15 @@ fn build_invocation(
         match register_if_needed(app, agent, Some(&server.name)) {
             Ok(None) => {}
             Ok(Some(path)) => invocation.warnings.push(format!(
-                "{} takes MCP servers only from {}, so that now has an entry for {}, which does nothing in other launches",
-                agent.display_name, path.display(), server.name
+                "{} takes MCP servers only from {}, so that now has an entry for {}, which \
+                 does nothing in other launches",
+                agent.display_name,
+                path.display(),
+                server.name
             )),
-            Err(error) => invocation.warnings.push(format!("the MCP server {} is left out: {}", server.name, error.message)),
+            Err(error) => invocation
+                .warnings
+                .push(format!("the MCP server {} is left out: {}", server.name, error.message)),
         }
     }
     if caller.workspace.id_changed_recently {

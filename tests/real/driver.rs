@@ -178,24 +178,7 @@ fn assert_kill_leaves_no_process(agent: &str, world: &World, model: &MockModel) 
     assert!(eventually(|| world.processes().is_empty()), "{:?}", world.processes());
 }
 
-/// Defines one test per agent, which is named after the agent and calls [`run_scenario`].
-macro_rules! test_each_agent {
-    ($($agent:ident),*) => {$(
-        #[test]
-        fn $agent() {
-            run_scenario(stringify!($agent), real_world());
-        }
-    )*};
-}
-
-test_each_agent!(claude, codex, gemini, opencode, copilot, grok, pi);
-
-#[test]
-fn pi_0_73() {
-    let (world, model) = real_world();
-    world.use_pi_0_73();
-    run_scenario("pi", (world, model));
-}
+crate::test_each_agent!(run_scenario);
 
 #[test]
 fn a_usage_limit_is_distinguished_from_a_failure_even_after_retries() {

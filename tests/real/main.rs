@@ -100,3 +100,25 @@ fn user_mcp_server_command(world: &World) -> (String, Vec<String>) {
         ["run-as", "cyborgy-mcp-dev", "--instructions-file", instructions_path.to_str().unwrap()];
     (command, args.map(str::to_owned).into())
 }
+
+/// Defines one test for each agent and for the older PI, which calls `$scenario` with the agent's name
+/// and a world.
+macro_rules! test_each_agent {
+    ($scenario:ident) => {
+        crate::test_each_agent!($scenario: claude, codex, gemini, opencode, copilot, grok, pi);
+
+        #[test]
+        fn pi_0_73() {
+            let (world, model) = crate::real_world();
+            world.use_pi_0_73();
+            $scenario("pi", (world, model));
+        }
+    };
+    ($scenario:ident: $($agent:ident),*) => {$(
+        #[test]
+        fn $agent() {
+            $scenario(stringify!($agent), crate::real_world());
+        }
+    )*};
+}
+pub(crate) use test_each_agent;

@@ -114,23 +114,7 @@ fn assert_wrapper_calls_each_transport(agent: &str, world: &World, model: &MockM
     model.assert_received(&["Echo: lab", "Echo: plain", "Echo: keyed"]);
 }
 
-macro_rules! test_each_agent {
-    ($($agent:ident),*) => {$(
-        #[test]
-        fn $agent() {
-            run_scenario(stringify!($agent), real_world());
-        }
-    )*};
-}
-
-test_each_agent!(claude, codex, gemini, opencode, copilot, grok, pi);
-
-#[test]
-fn pi_0_73() {
-    let (world, model) = real_world();
-    world.use_pi_0_73();
-    run_scenario("pi", (world, model));
-}
+crate::test_each_agent!(run_scenario);
 
 #[test]
 fn grok_loses_its_entries_with_the_server_and_keeps_the_rest_of_its_config() {

@@ -64,8 +64,9 @@ fn a_fresh_clone_runs_a_pipeline_with_the_teams_setup_but_only_once_it_is_truste
 
     world.run("cybervisor 'Do it' --agent codex").assert_failure(1, "cyborgy trust");
     assert_eq!(model.requests(), Vec::<String>::new());
-    let output = world.run("cyborgy claude -p hello").assert_success();
-    assert!(output.stderr.contains("not trusted"), "{output}");
+    let mut wrapper = world.spawn_terminal("cyborgy claude -p hello");
+    wrapper.wait_for("not trusted");
+    assert_eq!(wrapper.exit_code(), Some(0));
     model.assert_received(&["TEAM_ROLE", "FIRST_TEAM_NOTE"]);
     assert!(!model.received("LOCKED_SKILL"));
     world.run("cyborgy doctor").assert_failure(1, "failed");
@@ -74,7 +75,7 @@ fn a_fresh_clone_runs_a_pipeline_with_the_teams_setup_but_only_once_it_is_truste
     assert!(!world.path("home/.local/share/cyborgy/prod/projects/skills").exists());
 
     let mut terminal = world.spawn_terminal("cyborgy trust");
-    terminal.wait_for("sh tools/lab.sh");
+    terminal.wait_for("sh ./tools/lab.sh");
     terminal.wait_and_type("Trust these?", "y\n");
     terminal.wait_for("is trusted");
     assert_eq!(terminal.exit_code(), Some(0));
@@ -136,7 +137,10 @@ fn an_update_moves_the_pin_and_each_other_clone_has_to_trust_that() {
     world.run_ok("git pull --quiet");
     assert_eq!(skill_descriptions(&world), Vec::<String>::new());
     let shown = world.run_ok("cyborgy trust --yes");
-    assert!(shown.contains("release (new)") && shown.contains("lab (trusted)"), "{shown}");
+    assert!(
+        shown.contains("release (new or changed)") && shown.contains("lab (trusted)"),
+        "{shown}"
+    );
     assert_eq!(skill_descriptions(&world), ["NEWER_SKILL"]);
 
     // A linked work tree shares its repository's trust.

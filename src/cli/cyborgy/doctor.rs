@@ -74,7 +74,8 @@ pub async fn run(args: DoctorArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         );
     }
     if setup::is_worth_suggesting(app) {
-        let detail = "your agents have skills, instructions or servers of their own; `cyborgy setup` shares them";
+        let detail = "your agents have skills, instructions or servers of their own; \
+                      `cyborgy setup` shares them";
         checks.push(Check::absent("setup", &ui.rewrite_commands(detail)));
     }
 

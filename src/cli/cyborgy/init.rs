@@ -94,7 +94,8 @@ impl Collector<'_> {
             let role = client.call(GetRole { name: name.clone() }).await?;
             if !role.apis.is_empty() {
                 self.ui.warn(format!(
-                    "{FILE_NAME} cannot grant APIs, so {name} has its own only where it is stored and assigned"
+                    "{FILE_NAME} cannot grant APIs, so {name} has its own only where it is \
+                     stored and assigned"
                 ));
             }
             let mut role_client = client.clone();
@@ -106,7 +107,10 @@ impl Collector<'_> {
         left_out.retain(|role| !roles.contains_key(&role.name));
         if !left_out.is_empty() {
             let names = comma_separated(left_out.iter().map(|role| &role.name));
-            self.ui.status(format!("Left out the roles that this workspace does not use: {names}. `--with-role` adds one."));
+            self.ui.status(format!(
+                "Left out the roles that this workspace does not use: {names}. `--with-role` adds \
+                 one."
+            ));
         }
         Ok(Template { default_role, notes: self.note_files(client).await?, common, roles })
     }

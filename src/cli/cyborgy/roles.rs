@@ -104,7 +104,10 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
     | Command::Assign { name } = &command
         && Project::find(app, app.env.cwd()?).is_ok_and(|project| project.has_role(name))
     {
-        ui.warn(format!("{FILE_NAME} defines `{name}` here, and this acts only on the store. Edit that file, or choose its role with `--role {name}`"));
+        ui.warn(format!(
+            "{FILE_NAME} defines `{name}` here, and this acts only on the store. Edit that file, \
+             or choose its role with `--role {name}`"
+        ));
     }
     match command {
         Command::Create(args) => create(args, app, ui).await,

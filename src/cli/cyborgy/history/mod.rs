@@ -297,7 +297,11 @@ fn sync(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
         text::plural(report.read_count, "new or changed transcript"),
         text::plural(conversation_count, "conversation")
     ));
-    let summary = json!({"read": report.read_count, "conversations": conversation_count, "problems": report.problems});
+    let summary = json!({
+        "read": report.read_count,
+        "conversations": conversation_count,
+        "problems": report.problems,
+    });
     ui.json_if_requested(format, &summary)
 }
 

@@ -105,7 +105,10 @@ pub fn find_user_servers(app: &AppContext, ui: &Ui) -> Vec<FoundServer> {
         let has_servers = NativeServer::read_all(&path).is_ok_and(|found| !found.is_empty());
         if has_servers && servers.iter().all(|server| server.config_path != path) {
             let quoted_path = text::shell_quote(&path.to_string_lossy());
-            ui.status(format!("This project's {name} has MCP servers too. If you trust them, run `cyborgy mcp import {quoted_path}`."));
+            ui.status(format!(
+                "This project's {name} has MCP servers too. If you trust them, run \
+                 `cyborgy mcp import {quoted_path}`."
+            ));
         }
     }
     servers
@@ -170,7 +173,8 @@ impl FoundServer {
         });
         for variable in self.secret_variables.iter().filter(|name| app.env.var(name).is_none()) {
             ui.warn(format!(
-                "the secret of {name} was not copied. Other agents get the server once you export {variable}, with the secret from {}",
+                "the secret of {name} was not copied. Other agents get the server once you export \
+                 {variable}, with the secret from {}",
                 config_path.display()
             ));
         }

@@ -56,7 +56,10 @@ pub async fn run(args: SetupArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         ui.status(format!("Skipping {known} from an earlier setup. `--again` includes them."));
     }
     let rows = findings.rows(app);
-    let objects: Vec<_> = rows.iter().map(|[kind, name, scope, from]| json!({"kind": kind, "name": name, "scope": scope, "from": from})).collect();
+    let mut objects = Vec::new();
+    for [kind, name, scope, from] in &rows {
+        objects.push(json!({"kind": kind, "name": name, "scope": scope, "from": from}));
+    }
     let when_empty = "The agents have nothing new to bring in.";
     ui.show(args.format, &objects, |_| {
         ui.table(["WHAT", "NAME", "FOR", "FROM"], rows.clone(), when_empty)
@@ -123,7 +126,10 @@ pub async fn run(args: SetupArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         );
         return Err(Error::failed(message));
     }
-    ui.status("Done. The agents' own files are as they were. `cyborgy workspace show` says what applies here.");
+    ui.status(
+        "Done. The agents' own files are as they were. `cyborgy workspace show` says what applies \
+         here.",
+    );
     Ok(())
 }
 
