@@ -42,7 +42,8 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// The time between two garbage collections that cover all workspaces.
 const FULL_COLLECTION_INTERVAL: Duration = DAY;
 /// The number of unused overlays that each workspace keeps, because a later launch may reuse them.
-const MAX_UNUSED_OVERLAYS: usize = 8;
+/// That is enough for every agent to be launched in turn without building one again.
+const MAX_UNUSED_OVERLAYS: usize = 16;
 /// The time for which an unused overlay is kept after a launch last acquired it.
 const MAX_UNUSED_OVERLAY_AGE: Duration = DAY.saturating_mul(7);
 

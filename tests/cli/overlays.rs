@@ -1,6 +1,7 @@
 //! Tests that concurrent launches get the right overlays, and that unused overlays are garbage
 //! collected. An overlay is a generated folder in the cache that holds the files of a launch.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -95,7 +96,7 @@ fn an_overlay_is_collected_only_after_its_agent_has_exited() {
     let overlays_dir = overlay_dir.parent().unwrap();
 
     backdate(overlay_dir);
-    launch_with_new_overlays(&world, 15, "while it runs");
+    launch_with_new_overlays(&world, 20, "while it runs");
     assert!(prompt_file.exists());
 
     agent.kill().unwrap();
@@ -103,9 +104,9 @@ fn an_overlay_is_collected_only_after_its_agent_has_exited() {
     launch_with_new_overlays(&world, 1, "after its death");
     assert!(!prompt_file.exists());
 
-    // The last launch uses two overlays, and a workspace keeps up to eight unused ones.
+    // The last launch uses two overlays, and a workspace keeps up to 16 unused ones.
     let overlay_count = fs::read_dir(overlays_dir).unwrap().count();
-    assert_eq!(overlay_count, 2 + 8, "the last launch's two, and the spares");
+    assert_eq!(overlay_count, 2 + 16, "the last launch's two, and the spares");
     let launches_dir = overlays_dir.with_file_name("launches");
     assert_eq!(fs::read_dir(launches_dir).unwrap().count(), 1);
 }
@@ -140,4 +141,28 @@ fn the_cache_is_safe_to_delete() {
     fs::remove_dir_all(world.path("home/.cache")).unwrap();
     assert_eq!(launch(&world), prompt_file);
     assert!(prompt_file.exists());
+}
+
+#[test]
+fn launching_every_agent_in_turn_builds_no_overlay_twice() {
+    let agents =
+        ["claude", "codex", "gemini", "opencode", "copilot", "cursor-agent", "devin", "grok", "pi"];
+    let world = World::new();
+    world.write_skill("pdf", "Reads PDFs");
+    world.run_ok("cyborgy skills install ../pdf");
+    world.run_ok("cyborgy mcp add lab -- lab");
+    for agent in agents {
+        world.install_stand_in(agent);
+        world.run_ok(&format!("cyborgy {agent}"));
+    }
+    let overlays_dir = launch(&world).parent().unwrap().with_file_name("");
+    let list_overlays = || -> BTreeSet<_> {
+        fs::read_dir(&overlays_dir).unwrap().map(|entry| entry.unwrap().path()).collect()
+    };
+    let overlays = list_overlays();
+    assert!(overlays.len() > agents.len(), "{overlays:?}");
+    for agent in agents {
+        world.run_ok(&format!("cyborgy {agent}"));
+        assert_eq!(list_overlays(), overlays, "{agent}");
+    }
 }

@@ -12,7 +12,7 @@ use crate::real_world;
 /// The commands that cannot run here. Each entry has a text that identifies such a command, and
 /// either the file that tests a similar one or the reason why no test is needed.
 /// `tests/cli/tidy.rs` still checks that their subcommands and options exist.
-const SKIPPED_COMMANDS: [(&str, &str); 38] = [
+const SKIPPED_COMMANDS: [(&str, &str); 41] = [
     ("cargo ", "release/install.rs"),
     ("scripts/", "it runs this test"),
     ("install.sh", "release/install.rs"),
@@ -46,6 +46,9 @@ const SKIPPED_COMMANDS: [(&str, &str); 38] = [
     ("cybervisor undo  ", "real/checkpoints.rs"),
     ("cybervisor resume  ", "cli/pipelines.rs"),
     ("cyborgy claude  ", "real/claude.rs"),
+    ("cyborgy codex  ", "real/setup.rs"),
+    ("cyborgy setup  ", "cli/setup.rs"),
+    ("# starts each one", "real/mcp_servers.rs"),
     ("--from last codex", "real/history.rs"),
     ("--role reviewer codex", "real/codex.rs"),
     ("--role reviewer claude", "real/claude.rs"),
@@ -210,6 +213,13 @@ fn seed_page_specific_data(world: &World, page: &Path) {
         let manifest = json!({"slug": "atlas", "name": "Atlas", "engine": "claude"});
         world.write("atlas/cybo.json", manifest.to_string());
         world.run_ok("cyborgy cybo import ../atlas");
+    }
+    if page.ends_with("setup.md") {
+        world.write("home/.claude/CLAUDE.md", "Write tests.\n");
+    }
+    if page.ends_with("mcp-servers.md") {
+        world.run_ok("cyborgy roles create oncall");
+        world.write("app/.mcp.json", json!({"mcpServers": {"db": {"command": "db"}}}).to_string());
     }
     if page.ends_with("server.md") {
         world.run_ok("cyborgy roles create reviewer");

@@ -40,6 +40,7 @@ fn assert_store_is_intact(world: World) {
 fn assert_export_matches_released_dump(world: &World) {
     let released_dump = String::from_utf8(read_gzipped_fixture("dump.jsonl.gz")).unwrap();
     let mut released_records = parse_dump(&released_dump);
+    released_records[0]["cyborgy_dump"] = 2.into();
     // Format 1 marked the turn that removed a worktree. Such a removal is not a turn any more.
     for record in &mut released_records {
         if let Some(Value::Object(session)) = record.pointer_mut("/session/session") {

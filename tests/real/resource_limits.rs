@@ -127,7 +127,7 @@ fn a_missing_home_is_reported_and_other_directories_can_replace_it() {
 fn export_writes_to_a_named_pipe_without_replacing_it() {
     let world = world_with_fake_agents();
     let dump = world.run_ok("sh -c 'mkfifo pipe; cat pipe & cyborgy export --output pipe'");
-    assert!(dump.starts_with("{\"cyborgy_dump\":1"));
+    assert!(dump.starts_with("{\"cyborgy_dump\":2"));
     assert!(world.path("app/pipe").metadata().unwrap().file_type().is_fifo());
 }
 
