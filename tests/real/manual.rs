@@ -12,7 +12,7 @@ use crate::real_world;
 /// The commands that cannot run here. Each entry has a text that identifies such a command, and
 /// either the file that tests a similar one or the reason why no test is needed.
 /// `tests/cli/tidy.rs` still checks that their subcommands and options exist.
-const SKIPPED_COMMANDS: [(&str, &str); 41] = [
+const SKIPPED_COMMANDS: [(&str, &str); 42] = [
     ("cargo ", "release/install.rs"),
     ("scripts/", "it runs this test"),
     ("install.sh", "release/install.rs"),
@@ -49,6 +49,7 @@ const SKIPPED_COMMANDS: [(&str, &str); 41] = [
     ("cyborgy codex  ", "real/setup.rs"),
     ("cyborgy setup  ", "cli/setup.rs"),
     ("# starts each one", "real/mcp_servers.rs"),
+    ("mcp add docs ", "real/mcp_servers.rs"),
     ("--from last codex", "real/history.rs"),
     ("--role reviewer codex", "real/codex.rs"),
     ("--role reviewer claude", "real/claude.rs"),
