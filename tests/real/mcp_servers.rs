@@ -60,6 +60,13 @@ fn echo_call(agent: &str, server: &str, message: &str) -> ModelReply {
     agent_case(agent).server_tool_call(server, "echo", json!({"message": message}))
 }
 
+/// Returns the replies with which the agent gets `message` echoed. The server adds tools just after it
+/// has started, and Copilot refuses a call that crosses such a change, so its model tries again.
+fn echo_calls(agent: &str, server: &str, message: &str) -> Vec<ModelReply> {
+    let attempts = if agent == "copilot" { 3 } else { 1 };
+    (0..attempts).map(|_| echo_call(agent, server, message)).collect()
+}
+
 fn run_scenario(agent: &str, (mut world, model): (World, MockModel)) {
     world.set_env("LAB_TOKEN", SECRET);
     // The server starts only if it has got the variable, and as slowly as one that `npx` starts.
@@ -84,7 +91,7 @@ fn run_scenario(agent: &str, (mut world, model): (World, MockModel)) {
 }
 
 fn assert_pipeline_calls_the_server(agent: &str, world: &World, model: &MockModel) {
-    model.set_script([echo_call(agent, "lab", "hello"), finish_stage(agent)]);
+    model.set_script(echo_calls(agent, "lab", "hello").into_iter().chain([finish_stage(agent)]));
     world.run_report(&format!("cybervisor 'Do it' --agent {agent}"), 0);
     model.assert_received(&[ECHO]);
     assert_eq!(world.processes(), Vec::<String>::new());
@@ -106,9 +113,9 @@ fn assert_wrapper_calls_each_transport(agent: &str, world: &World, model: &MockM
     world.run_ok(&format!("cyborgy mcp add plain --global --url {}", http.url));
     world.run_ok(&format!("cyborgy mcp add keyed --global --env LAB_TOKEN --url {}", http.url));
     // Unless we drive it, Grok begins at once, and adds a slow server's tools during the turn.
-    let pause = (agent == "grok").then(|| shell_tool_call(agent, "sleep 6"));
-    let calls = ["lab", "plain", "keyed"].map(|server| echo_call(agent, server, server));
-    model.set_script(pause.into_iter().chain(calls));
+    let pause = (agent == "grok").then(|| shell_tool_call(agent, "sleep 8"));
+    let calls = ["lab", "plain", "keyed"].map(|server| echo_calls(agent, server, server));
+    model.set_script(pause.into_iter().chain(calls.into_iter().flatten()));
     let headless_args = agent_case(agent).headless_args;
     world.run_ok(&format!("cyborgy {agent} {headless_args} {}", approval_args(agent)));
     model.assert_received(&["Echo: lab", "Echo: plain", "Echo: keyed"]);
