@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use serde::Serialize;
+
 use super::job::Job;
-use super::sync::Problem;
 use crate::agent::ALL_AGENTS;
 use crate::agent::transcript::{Cursor, Transcript, TranscriptFormat};
 use crate::model::text;
@@ -16,6 +17,15 @@ pub(super) struct Listing {
     agents: Vec<(&'static str, &'static TranscriptFormat, Vec<Transcript>)>,
     /// The agents whose transcripts could not be listed.
     pub problems: Vec<Problem>,
+}
+
+/// Something that keeps a transcript, or a part of one, out of the index.
+#[derive(Debug, Serialize)]
+pub struct Problem {
+    pub agent: String,
+    pub message: String,
+    /// Whether the whole transcript is missing from the index, and not only some records.
+    pub is_unreadable: bool,
 }
 
 impl Listing {

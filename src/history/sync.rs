@@ -12,7 +12,7 @@ use std::thread;
 use serde::Serialize;
 
 use super::job::Job;
-use super::listing::Listing;
+use super::listing::{Listing, Problem};
 use super::terms::CachingTokenizer;
 use super::writer::{Batch, IndexedBlock, Writer};
 use super::{History, Settings, block, history_dir};
@@ -35,14 +35,6 @@ pub struct SyncReport {
     pub read_count: usize,
     /// The transcripts that could not be read, in whole or in part, in this or an earlier sync.
     pub problems: Vec<Problem>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Problem {
-    pub agent: String,
-    pub message: String,
-    /// Whether the whole transcript is missing from the index, and not only some records.
-    pub is_unreadable: bool,
 }
 
 impl History {
