@@ -58,9 +58,13 @@ pub struct AppContext {
 }
 
 impl AppContext {
+    pub fn is_run_by_agent(&self) -> bool {
+        self.env.var(env::AGENT).is_some()
+    }
+
     /// Fails if an agent has run this command. `action` completes "an agent cannot …".
     pub fn refuse_agent(&self, action: &str) -> Result<()> {
-        if self.env.var(env::AGENT).is_some() {
+        if self.is_run_by_agent() {
             let error = Error::usage(format!("an agent cannot {action}"));
             return Err(error.hint("ask the user to run this"));
         }

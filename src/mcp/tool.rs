@@ -41,7 +41,9 @@ impl ToolContext<'_> {
             return Ok(workspace);
         }
         let mut workspace = self.client.call(GetWorkspace).await?;
-        if let (Some(name), None) = (&self.client.caller.role, &workspace.role) {
+        if let Some(name) = &self.client.caller.role
+            && workspace.role.is_none()
+        {
             return Err(role::unknown_role_error(name));
         }
         // A skill's folder is on its user's machine, and must not be looked for on this one.

@@ -19,7 +19,6 @@ use crate::model::source::{SkillSource, SourceRoot};
 use crate::model::text;
 use crate::ops::skills::{SaveOutcome, SavedSkill};
 use crate::skills::{self, FetchedSource, SummaryCache};
-use crate::sys::env;
 use crate::sys::fs::{self, FileAccess};
 
 /// The number of digits of a hash that is shown.
@@ -148,8 +147,7 @@ impl Project<'_> {
             // A user who asks for the new version of a trusted source need not agree again, unless it
             // would run something unasked.
             let new_item = self.git_skill_trust_item(name, entry, Some(&pin));
-            let is_agent = self.app.env.var(env::AGENT).is_some();
-            if item.is_recorded() && !runs_unasked && !is_agent {
+            if item.is_recorded() && !runs_unasked && !self.app.is_run_by_agent() {
                 new_item.record()?;
             }
             if !new_item.is_trusted() {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{agent_parser, comma_separated, mcp, project_local};
 use crate::agent::{ALL_AGENTS, Agent, PLUGIN_NAME};
@@ -87,10 +87,7 @@ async fn show(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
     let project = Project::find(app, app.env.cwd()?)?;
     let (workspace, mut problems) = project.workspace(&client).await?;
     let details = Details::gather(&project, &workspace, app).await?;
-    let mut report = serde_json::to_value(&workspace)?;
-    if let (Value::Object(report), Value::Object(fields)) = (&mut report, json!(details)) {
-        report.extend(fields);
-    }
+    let mut report = serde_json::to_value(Report { workspace: &workspace, details: &details })?;
     for error in problems.take_errors() {
         ui.warn(error);
     }
@@ -205,6 +202,15 @@ fn print_table(summaries: &[WorkspaceSummary], current_id: &str, ui: &Ui) -> Res
         rows,
         "No workspace has anything yet.",
     )
+}
+
+/// What `workspace show --json` prints.
+#[derive(Serialize)]
+struct Report<'a> {
+    #[serde(flatten)]
+    workspace: &'a Workspace,
+    #[serde(flatten)]
+    details: &'a Details,
 }
 
 /// What `workspace show` says beside the role and the skills.

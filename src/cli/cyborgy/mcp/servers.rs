@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::json;
 
 use crate::agent::ALL_AGENTS;
 use crate::cli::ui::{OutputFormat, Ui};
@@ -12,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::launch::McpRegistration;
 use crate::model::mcp_server::{self, McpServer, template};
 use crate::model::name::Name;
+use crate::model::skill::EnabledBy;
 use crate::ops::mcp_servers::{AddMcpServer, RemoveMcpServer, ServerScope};
 use crate::project::{FILE_NAME, ListedServer, Project};
 use crate::sys::fs;
@@ -173,6 +175,17 @@ pub async fn remove(args: RemoveArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     Ok(())
 }
 
+/// One server, as `mcp list --json` prints it.
+#[derive(Serialize)]
+struct ServerReport<'a> {
+    name: &'a Name,
+    via: EnabledBy,
+    state: String,
+    from: String,
+    #[serde(flatten)]
+    definition: &'a McpServer,
+}
+
 pub async fn list(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
     let servers = Project::find(app, app.env.cwd()?)?.list_servers(&app.client()?).await?;
     let mut rows = Vec::new();
@@ -187,14 +200,13 @@ pub async fn list(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()>
             [] => "ready".to_owned(),
             _ => format!("needs {}", missing.join(", ")),
         };
-        let mut object = json!({"name": server.name, "via": server.enabled_by, "state": state});
-        object["from"] = describe_origin(listed).into();
-        if let (Value::Object(object), Value::Object(fields)) =
-            (&mut object, json!(server.definition))
-        {
-            object.extend(fields);
-        }
-        objects.push(object);
+        objects.push(ServerReport {
+            name: &server.name,
+            via: server.enabled_by,
+            state: state.clone(),
+            from: describe_origin(listed),
+            definition: &server.definition,
+        });
         let shown = listed
             .trust_item
             .as_ref()
