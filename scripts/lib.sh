@@ -118,6 +118,28 @@ install_agents() {
     export CYBORGY_TEST_PATH=$agents_dir/node_modules/.bin:$node_bin_dir:/usr/bin:/bin
 }
 
+# Installs Prism, a mock server that validates requests, and GitHub's OpenAPI document. Exports their
+# folder as CYBORGY_TEST_VALIDATOR. It uses the Node that `install_agents` has chosen.
+install_api_validator() {
+    local github_document=@octokit/openapi@24.0.0 dir
+    dir=$cache_dir/validator-$(cat tests/validator/package-lock.json - <<<"$github_document" | short_hash)
+    if [[ ! -e $dir/installed ]]; then
+        log_step "Installing Prism and $github_document"
+        mkdir -p "$dir"
+        cp tests/validator/package*.json "$dir"
+        (
+            cd "$dir" || exit
+            export PATH=$CYBORGY_TEST_PATH
+            npm ci --ignore-scripts --no-audit --no-fund
+            # The package has many large documents, of which only one is needed.
+            tar --extract --to-stdout --file "$(npm pack --silent "$github_document")" \
+                package/generated/api.github.com.json >github.json
+        )
+        touch "$dir/installed"
+    fi
+    export CYBORGY_TEST_VALIDATOR=$dir
+}
+
 # Installs the tools with which the tests build small projects in the sandbox. Exports
 # CYBORGY_TEST_BUILD_TOOLS, a search path that has them and Cargo.
 install_build_tools() {

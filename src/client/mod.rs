@@ -10,6 +10,7 @@ pub mod openapi;
 mod remote;
 mod retry;
 pub mod runner_socket;
+pub mod sendable_file;
 pub mod tunnel;
 
 use std::path::Path;

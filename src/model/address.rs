@@ -18,6 +18,11 @@ impl ServerAddress {
         Self(format!("http://127.0.0.1:{}", profile.default_port()))
     }
 
+    /// Returns the scheme, host and port of `url`.
+    pub fn of_url(url: &Url) -> Result<Self> {
+        url.origin().ascii_serialization().parse()
+    }
+
     /// Returns whether connections to this address use TLS.
     pub fn is_https(&self) -> bool {
         self.0.starts_with("https:")

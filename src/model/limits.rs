@@ -50,19 +50,27 @@ pub const SENT_FILE_BYTES: Limit = Limit::bytes(
     25 * MIB,
     "reduce or convert it, and send the part that matters",
 );
-/// The maximum size of an OpenAPI document.
-pub const OPENAPI_BYTES: Limit =
-    Limit::bytes("an OpenAPI document", 32 * MIB, "leave out the paths that you do not need");
+/// The maximum size of an OpenAPI document, together with the files that it refers to.
+pub const OPENAPI_BYTES: Limit = Limit::bytes("an OpenAPI document", 32 * MIB, SHORTEN_DOCUMENT);
+/// The maximum number of files that an OpenAPI document is split into.
+pub const OPENAPI_FILES: Limit =
+    Limit::count("an OpenAPI document", 10_000, "files", "bundle it into one file");
+/// The maximum number of an OpenAPI document's paths, and of the parts that can be referred to.
+pub const OPENAPI_ENTRIES: Limit =
+    Limit::count("an OpenAPI document", 300_000, "named parts", SHORTEN_DOCUMENT);
 /// The maximum number of operations in one API.
 pub const OPERATIONS_PER_API: Limit =
-    Limit::count("an API", 20_000, "operations", "leave out the paths that you do not need");
-/// The maximum total size of an API's operations. Expanding references and variables can make them
-/// many times larger than the document.
-pub const OPENAPI_EXPANDED_BYTES: Limit = Limit::bytes(
-    "an API, with its references filled in,",
-    100 * MIB,
-    "leave out the paths that you do not need",
-);
+    Limit::count("an API", 20_000, "operations", SHORTEN_DOCUMENT);
+/// The maximum total size of an API's operations and schemas. Shared parameters and YAML's aliases
+/// can make them many times larger than the document.
+pub const OPENAPI_EXPANDED_BYTES: Limit =
+    Limit::bytes("an API, with its references filled in,", 48 * MIB, SHORTEN_DOCUMENT);
+/// The maximum amount of text that is read while the references of a document are followed.
+pub const OPENAPI_SCANNED_BYTES: Limit =
+    Limit::bytes("what a document's references lead to", 1024 * MIB, SHORTEN_DOCUMENT);
+const SHORTEN_DOCUMENT: &str = "leave out the paths that you do not need";
+/// The maximum total size of the files in one API call.
+pub const API_FILE_BYTES: Limit = Limit::bytes("a call's files", 25 * MIB, "send less at once");
 /// The maximum size of the inputs to one API call, as JSON.
 pub const API_INPUT_BYTES: Limit = Limit::bytes("a call's inputs", MIB, "send less at once");
 /// The maximum size of an API's credential.

@@ -8,6 +8,7 @@ pub mod chunks;
 pub mod cybo;
 pub mod duration;
 pub mod event;
+pub mod file_content;
 #[cfg(test)]
 pub mod fuzz;
 pub mod ids;

@@ -3,6 +3,7 @@
 //! The store and the history keep these terms in their indexes, so any change to the output needs
 //! migrations that rebuild those.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
@@ -35,6 +36,11 @@ pub fn tokenize_query(text: &str) -> BTreeSet<String> {
     terms.into_iter().map(|term| term.text).collect()
 }
 
+/// Returns whether a lowercase word is a common English one that carries little meaning.
+pub fn is_stop_word(word: &str) -> bool {
+    STOP_WORDS.contains(word)
+}
+
 struct Term {
     text: String,
     /// Whether the term says little about what is searched for. That is true of a stop word, of
@@ -44,7 +50,7 @@ struct Term {
 
 impl Term {
     fn new(text: &str, is_weak: bool) -> Self {
-        Self { text: text.chars().take(MAX_TERM_CHARS).collect(), is_weak }
+        Self { text: cut_to_term_length(text).to_owned(), is_weak }
     }
 
     fn strong(text: &str) -> Self {
@@ -57,25 +63,39 @@ impl Term {
 
     /// Creates a term from the English stem of `word`. The term is weak if `word` is a stop word.
     fn stemmed(word: &str) -> Self {
-        let word: String = word.chars().take(MAX_TERM_CHARS).collect();
-        let is_stop_word = STOP_WORDS.contains(word.as_str());
-        let stem = Stemmer::create(Algorithm::English).stem(&word);
-        Self::new(&stem, is_stop_word)
+        let word = cut_to_term_length(word);
+        // No English ending has a digit, so numbers and many hashes need no stemmer.
+        if word.ends_with(|c: char| c.is_ascii_digit()) {
+            return Self::strong(word);
+        }
+        let stem = Stemmer::create(Algorithm::English).stem(word);
+        Self::new(&stem, is_stop_word(word))
     }
+}
+
+fn cut_to_term_length(text: &str) -> &str {
+    if text.len() <= MAX_TERM_CHARS {
+        return text;
+    }
+    text.char_indices().nth(MAX_TERM_CHARS).map_or(text, |(end, _)| &text[..end])
 }
 
 fn extract_terms(text: &str) -> Vec<Term> {
     let mut terms = Vec::new();
     let text = strip_accents(text);
-    let is_separator = |c: char| c.is_whitespace() || c.is_control() || "'’".contains(c);
+    let is_separator = |c: char| c.is_whitespace() || c.is_control() || matches!(c, '\'' | '’');
     for chunk in text.split(is_separator) {
-        let chars: Vec<char> = chunk.chars().collect();
-        let is_punctuation = !chars.is_empty() && !chars.iter().any(|c| c.is_alphanumeric());
+        let is_punctuation = !chunk.is_empty() && !chunk.contains(char::is_alphanumeric);
         if is_punctuation {
             terms.push(Term::weak(chunk));
             continue;
         }
+        if chunk.is_ascii() {
+            push_word_terms(chunk, &mut terms);
+            continue;
+        }
         // A chunk can mix scripts, as in `使用Redis缓存`, and each kind is tokenized differently.
+        let chars: Vec<char> = chunk.chars().collect();
         for run in chars.chunk_by(|a, b| is_unspaced_script(*a) == is_unspaced_script(*b)) {
             if run.iter().copied().any(is_unspaced_script) {
                 push_character_terms(run, &mut terms);
@@ -106,7 +126,10 @@ fn push_word_terms(run: &str, terms: &mut Vec<Term>) {
     let mut parts = Vec::new();
     for identifier in run.split(|c| !is_identifier_char(c)) {
         let identifier_start = parts.len();
-        for part in identifier.to_snake_case().split('_').flat_map(split_trailing_number) {
+        let is_snake_case = identifier.is_ascii() && !identifier.contains(char::is_uppercase);
+        let snake_case: Cow<'_, str> =
+            if is_snake_case { identifier.into() } else { identifier.to_snake_case().into() };
+        for part in snake_case.split('_').flat_map(split_trailing_number) {
             if !part.is_empty() {
                 parts.push(fold_special_letters(part));
             }
@@ -119,7 +142,7 @@ fn push_word_terms(run: &str, terms: &mut Vec<Term>) {
     }
 
     // `C++` and `C#` keep their symbols, so that they can be told apart from `C`.
-    for word in run.split(|c: char| !(c.is_alphanumeric() || "+#".contains(c))) {
+    for word in run.split(|c: char| !(c.is_alphanumeric() || matches!(c, '+' | '#'))) {
         if word.starts_with(char::is_alphabetic) && word.ends_with(['+', '#']) {
             terms.push(Term::strong(&word.to_lowercase()));
         }
@@ -150,6 +173,9 @@ fn strip_accents(text: &str) -> String {
 
 /// Maps lowercase letters that have no Unicode decomposition to plain ones, such as `ø` to `o`.
 fn fold_special_letters(word: &str) -> String {
+    if word.is_ascii() {
+        return word.to_owned();
+    }
     let mut folded = String::with_capacity(word.len());
     for c in word.chars() {
         match c {

@@ -14,6 +14,7 @@ use super::{LARGE_RESPONSE_TIMEOUT, Op, OpContext};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::event::Event;
+use crate::model::file_content::FileContent;
 use crate::model::ids::{FileId, LeaseKey, SessionId};
 use crate::model::limits;
 use crate::model::time::UnixMicros;
@@ -35,10 +36,6 @@ pub struct SentFile {
     pub size: u64,
     pub sent_at: Timestamp,
 }
-
-/// The bytes of a file, which are serialized as a hex string.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct FileContent(#[serde(with = "hex")] pub Vec<u8>);
 
 /// An operation with which a session's agent sends a file to its user. It is accepted only while
 /// one of the session's turns is running.

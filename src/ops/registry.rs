@@ -39,6 +39,8 @@ pub struct OpHandler {
 pub const HANDLERS: &[OpHandler] = &[
     handler::<apis::AddApi>(),
     handler::<apis::CallApi>(),
+    handler::<apis::GetApi>(),
+    handler::<apis::GetApiOperation>(),
     handler::<apis::ListApis>(),
     handler::<apis::ListApiCalls>(),
     handler::<apis::RemoveApi>(),

@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use reqwest::header::HeaderValue;
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, ClientBuilder, Response};
 
@@ -60,6 +61,14 @@ fn with_root_certs(builder: ClientBuilder) -> ClientBuilder {
         .iter()
         .filter_map(|root| Certificate::from_der(root).ok());
     builder.tls_certs_merge(mozilla_roots)
+}
+
+/// Returns a header's value that no library will log.
+pub fn sensitive_header_value(text: &str) -> Result<HeaderValue> {
+    let mut value = HeaderValue::from_str(text)
+        .map_err(|_| Error::invalid("a header's value has a control character"))?;
+    value.set_sensitive(true);
+    Ok(value)
 }
 
 /// Reads the body of `response`, and fails as soon as it exceeds `limit`. After each chunk,

@@ -29,7 +29,7 @@ pub fn openapi_document() -> Value {
             "/pets": {
                 "post": {"operationId": "addPet", "summary": "Add a pet", "requestBody": pet_body},
             },
-            "/photos": {"post": {"requestBody": {"content": {"multipart/form-data": {}}}}},
+            "/echo": {"trace": {}},
             "/busy": {"get": {"summary": "Busy"}, "delete": {"summary": "Busy"}},
         },
         "components": {"schemas": {"Pet": pet_schema}},
@@ -84,9 +84,7 @@ fn an_api_is_registered_found_and_called_and_its_key_never_shows() {
     let tools_before = mcp.request("tools/list", json!({}));
 
     let output = add_pets_api(&world, &api, "").assert_success();
-    let warning =
-        "left out POST /photos: the request body has an unsupported type: multipart/form-data";
-    assert!(output.stderr.contains(warning));
+    assert!(output.stderr.contains("left out TRACE /echo: a TRACE response would reveal"));
     add_pets_api(&world, &api, "").assert_failure(1, "add `--force`");
     assert_eq!(world.connect_mcp().request("tools/list", json!({})), tools_before);
     assert_output!(world.run("cyborgy apis search pet"), @"
@@ -238,7 +236,7 @@ fn an_unusable_openapi_document_is_rejected_with_the_reason() {
         "openapi: 3.1.0\nservers: [{url: 'https://a.example'}]\npaths: {'/../x': {get: {}}}";
     for (document, expected_error) in [
         (openapi_document().to_string(), "give `--base-url"),
-        ("swagger: '2.0'".to_owned(), "convert it from Swagger 2"),
+        ("swagger: '1.2'".to_owned(), "neither OpenAPI 3 nor Swagger 2"),
         ("{\"openapi\": ".to_owned(), "my api.yaml: EOF"),
         (alias_bomb, "my api.yaml: "),
         (path_traversal.to_owned(), "or `.` or `..` segment"),
@@ -247,4 +245,24 @@ fn an_unusable_openapi_document_is_rejected_with_the_reason() {
         world.run("cyborgy apis add x --spec 'my api.yaml'").assert_failure(1, expected_error);
     }
     world.run("cyborgy apis add x --spec /dev/zero").assert_failure(1, "limited to 32 MiB");
+}
+
+/// Registers `document` as the API `x` at `api`, with `key`, and assigns a role that is granted it.
+pub fn register(world: &World, document: &Value, api: &MockHttpServer, key: &str) -> RunOutput {
+    let mut document = document.clone();
+    document["openapi"] = "3.0.3".into();
+    document["servers"] = json!([{"url": api.url()}]);
+    world.write("app/api.json", document.to_string());
+    let mut add = world.command_line("cyborgy apis add x --spec api.json --secret-stdin");
+    let output = add.run_with_input(key.as_bytes()).assert_success();
+    world.run_ok("cyborgy roles create caller --api x");
+    world.run_ok("cyborgy roles assign caller");
+    output
+}
+
+/// Starts an API that answers each request with its text, as a JSON string.
+pub fn start_echo_api() -> MockHttpServer {
+    MockHttpServer::start(|request, stream| {
+        MockHttpServer::reply(stream, "200 OK", &json!(request).to_string())
+    })
 }

@@ -8,10 +8,11 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection};
 use sqlx::{AssertSqlSafe, Connection};
 
 /// The tables that are not exported, each with the reason.
-const LEFT_OUT: [(&str, &str); 16] = [
+const LEFT_OUT: [(&str, &str); 17] = [
     ("approvals", "a request expires with its turn, and no turn runs in a copy"),
     ("maintenance", "a task is for a worker of the original store"),
     ("api_calls", "the log of calls stays on the server that made them"),
+    ("api_tokens", "an OAuth token is fetched again"),
     ("tunnels", "a tunnel expires within minutes"),
     ("tunnel_passes", "a pass expires with its tunnel"),
     ("diffs", "the changes are in the session's folder"),

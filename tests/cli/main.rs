@@ -25,6 +25,9 @@ macro_rules! assert_output {
 mod access;
 mod acp_stand_ins;
 mod agent_socket;
+mod api_answers;
+mod api_credentials;
+mod api_documents;
 mod apis;
 mod cybo;
 mod doctor;

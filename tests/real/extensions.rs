@@ -102,6 +102,57 @@ fn claude_finds_and_calls_an_operation_and_its_model_never_gets_the_key() {
     assert!(!chromium.text("body").contains(API_KEY));
 }
 
+#[test]
+fn claude_pages_through_a_list_and_sends_a_patch() {
+    let api = MockHttpServer::start(|request, stream| {
+        let mut reply = |status: &str, body: &str| MockHttpServer::reply(stream, status, body);
+        if !request.contains(&format!("x-key: {API_KEY}\r\n")) {
+            return reply("401 No", "");
+        }
+        match request.split(" HTTP/").next().unwrap() {
+            "GET /pets" => reply("200 OK\r\nLink: </pets?after=REX>; rel=\"next\"", r#"["REX"]"#),
+            "GET /pets?after=REX" => reply("200 OK", r#"["TOM_THE_CAT"]"#),
+            "PATCH /pets/TOM_THE_CAT" if request.contains("/merge-patch+json") => {
+                reply("200 OK", "IT_IS_PATCHED")
+            }
+            _ => reply("400 Bad", ""),
+        }
+    });
+    let (world, model) = crate::real_world();
+    let patch_types =
+        json!({"application/json-patch+json": {}, "application/merge-patch+json": {}});
+    let document = json!({
+        "openapi": "3.0.3",
+        "servers": [{"url": api.url()}],
+        "components": {"securitySchemes": {"a": {"type": "apiKey", "in": "header", "name": "X-Key"}}},
+        "paths": {
+            "/pets": {"get": {"parameters": [{"name": "after", "in": "query"}]}},
+            "/pets/{id}": {"patch": {"requestBody": {"content": patch_types}}},
+        },
+    });
+    world.write("pets.json", document.to_string());
+    let mut add = world.command_line("cyborgy apis add pets --spec ../pets.json --secret-stdin");
+    add.run_with_input(API_KEY.as_bytes()).assert_success();
+    world.run_ok("cyborgy roles create keeper --api pets");
+
+    let call_api = |operation: &str, inputs| {
+        let input = json!({"api": "pets", "operation": operation, "inputs": inputs});
+        ModelReply::tool_call("mcp__cyborgy__call_api", input)
+    };
+    model.set_script([
+        ModelReply::tool_call("mcp__cyborgy__search_apis", json!({"query": "list pets"})),
+        call_api("get_pets", json!({})),
+        call_api("get_pets", json!({"after": "REX"})),
+        call_api("patch_pets_by_id", json!({"id": "TOM_THE_CAT", "body": {"age": 3}})),
+    ]);
+    world.run_ok("cyborgy --role keeper claude --allowedTools mcp__cyborgy__call_api -p go");
+
+    let next_inputs = r#"\"next_inputs\":{\"after\":\"REX\"}"#;
+    model.assert_received(&[next_inputs, r#"[\"TOM_THE_CAT\"]"#, "IT_IS_PATCHED"]);
+    assert!(!model.received(API_KEY));
+    assert!(api.take_requests()[2].ends_with(r#"{"age":3}"#));
+}
+
 /// Writes the script of the Vite app, which shows `heading` and accepts hot updates.
 fn write_main_js(world: &World, heading: &str) {
     let script = format!(

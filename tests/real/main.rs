@@ -3,6 +3,8 @@
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod api_documents;
+mod api_inputs;
 mod budgets;
 mod checkpoints;
 mod checks;

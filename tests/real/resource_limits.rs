@@ -238,6 +238,33 @@ fn an_api_whose_operations_share_a_large_schema_takes_little_memory() {
 }
 
 #[test]
+fn an_api_document_at_its_limit_is_added_or_refused_within_256_mib() {
+    let head = r#"{"openapi": "3.0.3", "servers": [{"url": "https://a.example"}], "paths": {"#;
+    let fields: Map<_, _> =
+        (0..54).map(|number| (format!("field{number}"), json!({"type": "string"}))).collect();
+    let operation = |number: usize| {
+        let schema = json!({"description": format!("Thing {number}"), "properties": fields});
+        let body = json!({"content": {"application/json": {"schema": schema}}});
+        format!(r#""/things{number}": {}"#, json!({"put": {"requestBody": body}}))
+    };
+    let many_operations = Vec::from_iter((0..20_000).map(operation)).join(",");
+    let many_values = format!(r#""/a": {{"get": {{"tags": [{}0]}}}}"#, "0,".repeat(15 * MIB));
+    let many_paths =
+        Vec::from_iter((0..2 * MIB).map(|number| format!(r#""/{number}":0"#))).join(",");
+
+    for (paths, is_accepted) in [(many_operations, true), (many_values, false), (many_paths, false)]
+    {
+        let world = world_with_fake_agents();
+        assert!((24 * MIB..32 * MIB).contains(&paths.len()), "{}", paths.len());
+        world.write("app/api.json", format!("{head}{paths}}}}}"));
+        let output = world.run("time --format %M cyborgy apis add a --spec api.json");
+        assert_eq!(output.status.success(), is_accepted, "{}", output.stderr);
+        let peak_kib: usize = output.stderr.lines().last().unwrap().parse().unwrap();
+        assert!(peak_kib * KIB < 256 * MIB, "{peak_kib} KiB");
+    }
+}
+
+#[test]
 fn a_small_file_that_would_swell_is_refused_within_little_memory() {
     let world = world_with_fake_agents();
 

@@ -8,8 +8,9 @@ use clap::Subcommand;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
+use crate::model::file_content::FileContent;
 use crate::model::text;
-use crate::ops::files::{FileContent, GetFile, ListFiles};
+use crate::ops::files::{GetFile, ListFiles};
 use crate::ops::sessions::GetSession;
 use crate::sys::fs;
 

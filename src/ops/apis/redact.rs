@@ -1,72 +1,103 @@
 //! Redacts a credential from an API's response, in each encoding that a response may use.
 
 use base64::Engine;
-use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD, URL_SAFE_NO_PAD};
+use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
+use percent_encoding::{CONTROLS, utf8_percent_encode};
 
-/// An upper bound on the bytes that an encoding takes for each byte of the credential. Callers use
-/// it to allow for a credential that straddles the point at which they cut a response. The longest
-/// encoding is a doubly escaped JSON character, such as `\\u002f`, which takes 7 bytes.
-pub const MAX_ENCODING_EXPANSION: usize = 8;
+use crate::openapi::Login;
+
+/// An upper bound on the bytes that an encoding takes for each character of a pattern. The longest
+/// is a doubly escaped JSON character, such as `\\u002f`, which takes 7 bytes.
+const MAX_ENCODING_EXPANSION: usize = 8;
 /// The length of the shortest part of a credential that is redacted by itself. A shorter part
 /// could be ordinary text.
 const MIN_PART_BYTES: usize = 8;
+/// The length of the shortest password that is redacted. A shorter one only fills the place.
+const MIN_PASSWORD_BYTES: usize = 4;
+/// The length from which a password is taken to be the whole secret. With a shorter one, the key
+/// may be in the place of the user's name.
+const LONG_PASSWORD_BYTES: usize = 16;
 /// The number of bytes that base64 encodes as one group of four characters.
 const BASE64_GROUP_BYTES: usize = 3;
+const REPLACEMENT: &str = "[hidden]";
 
-/// Returns `text` with each occurrence of `credential`, or of a long part of it, replaced by
-/// `[hidden]`.
-pub fn redact_credential(text: &str, credential: &str) -> String {
-    let patterns: Vec<String> = secret_parts(credential)
-        .iter()
-        .flat_map(|secret| encodings(secret))
-        .filter(|pattern| !pattern.is_empty())
-        .collect();
-
-    let mut redacted = String::with_capacity(text.len());
-    let mut rest = text;
-    while let Some(next_char) = rest.chars().next() {
-        match patterns.iter().find_map(|pattern| strip_pattern(rest, pattern)) {
-            Some(after_match) => {
-                redacted.push_str("[hidden]");
-                rest = after_match;
-            }
-            None => {
-                redacted.push(next_char);
-                rest = &rest[next_char.len_utf8()..];
-            }
-        }
-    }
-    redacted
+/// Replaces the secrets that it has been given, and long parts of them, by `[hidden]`.
+#[derive(Default)]
+pub struct Redactor {
+    /// The texts to look for, the longest first.
+    patterns: Vec<String>,
 }
 
-/// Returns the whole credential, followed by each part that an API may repeat by itself, such as
-/// the two values in `Token key=…, user=…`.
-fn secret_parts(credential: &str) -> Vec<String> {
-    let basic_login = decode_basic_auth(credential);
-    let mut words: Vec<&str> = credential.split([' ', ',']).collect();
-    if let Some(login) = &basic_login {
-        words.push(login);
-    }
-    let fields = words.iter().flat_map(|word| word.split(['=', ':', ';', '"', '\'']));
-
-    let mut secrets = vec![credential.to_owned()];
-    for part in words.iter().copied().chain(fields) {
-        if part.len() >= MIN_PART_BYTES {
-            secrets.push(part.to_owned());
+impl Redactor {
+    /// Adds a key, and each part that an API may repeat by itself, such as the two values in
+    /// `Token key=…, user=…`.
+    pub fn add_key(&mut self, key: &str) {
+        self.add_secret(key);
+        let words = key.split([' ', ',']);
+        let fields = words.clone().flat_map(|word| word.split(['=', ':', ';', '"', '\'']));
+        for part in words.chain(fields).filter(|part| part.len() >= MIN_PART_BYTES) {
+            self.add_secret(part);
+        }
+        if key.to_lowercase().starts_with("basic ") {
+            self.add_login(&Login::parse(key));
         }
     }
-    secrets.dedup();
-    secrets
-}
 
-/// Returns the `user:password` text inside an HTTP Basic credential.
-fn decode_basic_auth(credential: &str) -> Option<String> {
-    let (scheme, encoded) = credential.split_once(' ')?;
-    if !scheme.eq_ignore_ascii_case("basic") {
-        return None;
+    /// Adds a login. A user's name beside a long password stays visible, as it is often the id of an
+    /// account, which other calls need.
+    pub fn add_login(&mut self, Login { user, password }: &Login) {
+        let pair = format!("{user}:{password}");
+        self.add_secret(&STANDARD_NO_PAD.encode(&pair));
+        self.add_secret(&pair);
+        if password.len() >= MIN_PASSWORD_BYTES {
+            self.add_secret(password);
+        }
+        let may_be_key = user.len() >= MIN_PART_BYTES && password.len() < LONG_PASSWORD_BYTES;
+        if may_be_key || password.is_empty() {
+            self.add_secret(user);
+        }
     }
-    let decoded = STANDARD.decode(encoded).ok()?;
-    String::from_utf8(decoded).ok()
+
+    fn add_secret(&mut self, secret: &str) {
+        self.patterns.extend(encodings(secret).into_iter().filter(|pattern| !pattern.is_empty()));
+        self.patterns.sort_by(|a, b| b.len().cmp(&a.len()).then_with(|| a.cmp(b)));
+        self.patterns.dedup();
+    }
+
+    pub fn redact(&self, text: &str) -> String {
+        self.redact_up_to(text, text.len(), usize::MAX)
+    }
+
+    /// Returns at most `max_bytes` of the redacted start of `text`. A secret across the cut is
+    /// recognised, if `text` goes on for [`Self::margin_bytes`] after `max_bytes`, or is complete.
+    pub fn redact_start(&self, text: &str, max_bytes: usize) -> String {
+        self.redact_up_to(text, max_bytes, max_bytes)
+    }
+
+    /// Returns the most that one secret can take, in any encoding.
+    pub fn margin_bytes(&self) -> usize {
+        MAX_ENCODING_EXPANSION * self.patterns.first().map_or(0, String::len)
+    }
+
+    fn redact_up_to(&self, text: &str, max_read_bytes: usize, max_result_bytes: usize) -> String {
+        let mut redacted = String::new();
+        let mut rest = text;
+        while let Some(next_char) = rest.chars().next()
+            && text.len() - rest.len() < max_read_bytes
+        {
+            let (piece, after_piece) =
+                match self.patterns.iter().find_map(|pattern| strip_pattern(rest, pattern)) {
+                    Some(after_match) => (REPLACEMENT, after_match),
+                    None => rest.split_at(next_char.len_utf8()),
+                };
+            if redacted.len() + piece.len() > max_result_bytes {
+                break;
+            }
+            redacted.push_str(piece);
+            rest = after_piece;
+        }
+        redacted
+    }
 }
 
 /// Returns `secret` as plain text, in hex and in base64.
@@ -96,7 +127,7 @@ fn strip_pattern<'a>(text: &'a str, pattern: &str) -> Option<&'a str> {
     }
     let mut rest = text;
     for expected in pattern.chars() {
-        rest = strip_escaped_char(rest, expected).or_else(|| strip_ascii_char(rest, expected))?;
+        rest = strip_escaped_char(rest, expected).or_else(|| strip_plain_char(rest, expected))?;
     }
     Some(rest)
 }
@@ -105,6 +136,12 @@ fn strip_pattern<'a>(text: &'a str, pattern: &str) -> Option<&'a str> {
 fn strip_escaped_char(text: &str, expected: char) -> Option<&str> {
     if !text.starts_with(['\\', '%', '&', '+']) {
         return None;
+    }
+    if !expected.is_ascii() {
+        let utf8_escapes = utf8_percent_encode(&expected.to_string(), CONTROLS).to_string();
+        if let Some(rest) = strip_prefix_ignoring_case(text, &utf8_escapes) {
+            return Some(rest);
+        }
     }
     let code = expected as u32;
     let escapes = [
@@ -137,9 +174,9 @@ fn strip_escaped_char(text: &str, expected: char) -> Option<&str> {
     strip_prefix_ignoring_case(text, special_escape)
 }
 
-/// Returns the rest of `text` if `expected` is ASCII and `text` starts with it, in either case.
-fn strip_ascii_char(text: &str, expected: char) -> Option<&str> {
-    text.strip_prefix(|first: char| first.is_ascii() && first.eq_ignore_ascii_case(&expected))
+/// Returns the rest of `text` if it starts with `expected`, in either case if that is ASCII.
+fn strip_plain_char(text: &str, expected: char) -> Option<&str> {
+    text.strip_prefix(|first: char| first.eq_ignore_ascii_case(&expected))
 }
 
 fn strip_prefix_ignoring_case<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
@@ -153,6 +190,24 @@ mod tests {
 
     use super::*;
 
+    fn redact_credential(text: &str, key: &str) -> String {
+        let mut redactor = Redactor::default();
+        redactor.add_key(key);
+        redactor.redact(text)
+    }
+
+    #[test]
+    fn a_users_name_is_hidden_only_if_it_may_be_the_key() {
+        for (login, expected) in [
+            ("ACCOUNT_ID:a-long-password-or-token", "ACCOUNT_ID [hidden] x"),
+            ("ACCOUNT_ID:x", "[hidden] a-long-password-or-token x"),
+        ] {
+            let mut redactor = Redactor::default();
+            redactor.add_login(&Login::parse(login));
+            assert_eq!(redactor.redact("ACCOUNT_ID a-long-password-or-token x"), expected);
+        }
+    }
+
     #[test]
     fn each_part_of_a_credential_is_redacted() {
         let credential = "Token key=FIRST_PART, user=SECOND_PART";
@@ -161,8 +216,8 @@ mod tests {
             "[hidden]; no [hidden]"
         );
 
-        let basic_credential = format!("Basic {}", STANDARD.encode("sk_live_1:"));
-        assert_eq!(redact_credential("no sk_live_1", &basic_credential), "no [hidden]");
+        let basic_credential = format!("Basic {}", STANDARD_NO_PAD.encode("sk_live_123:"));
+        assert_eq!(redact_credential("no sk_live_123", &basic_credential), "no [hidden]");
     }
 
     proptest! {

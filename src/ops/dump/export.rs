@@ -387,7 +387,8 @@ async fn read_record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Opti
         Section::Skills => read_skill_record(row)?,
         Section::Apis => DumpRecord::Api {
             api: FromRow::from_row(row)?,
-            operations: apis::list_operations(db, &text_column(row, "name")?).await?,
+            operations: apis::table::list_operations(db, &text_column(row, "name")?).await?,
+            definitions: apis::table::list_definitions(db, &text_column(row, "name")?).await?,
         },
         Section::Roles => {
             let name: Name = decode_text(row.try_get("key")?, "a role's name")?;

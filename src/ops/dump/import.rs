@@ -11,6 +11,7 @@ use super::{DumpRecord, WorkspaceSetting};
 use crate::error::{Error, Result};
 use crate::model::access::{self, AccessLevel};
 use crate::model::cybo::Cybo;
+use crate::model::file_content::FileContent;
 use crate::model::ids::SessionId;
 use crate::model::instructions::Instructions;
 use crate::model::memory::Memory;
@@ -19,9 +20,9 @@ use crate::model::role::Role;
 use crate::model::session::{Session, StoredEvent};
 use crate::model::time::UnixMicros;
 use crate::model::turns::TurnQueue;
-use crate::openapi::ApiOperation;
+use crate::openapi::{ApiOperation, StoredDefinitions};
 use crate::ops::accounts::users;
-use crate::ops::files::{self, FileContent, SentFile};
+use crate::ops::files::{self, SentFile};
 use crate::ops::mcp_servers::ServerRow;
 use crate::ops::sessions::table as sessions;
 use crate::ops::{
@@ -200,7 +201,9 @@ impl Importer<'_> {
                     skills::restore(db, &name, &files, &author, created_at, current).await?;
                 Ok(RecordOutcome::added_if(is_new))
             }
-            DumpRecord::Api { api, operations } => self.add_api(db, api, &operations).await,
+            DumpRecord::Api { api, operations, definitions } => {
+                self.add_api(db, api, &operations, &definitions).await
+            }
             DumpRecord::Role { role, updated_at } => self.add_role(db, role, updated_at).await,
             DumpRecord::Cybo { cybo, updated_at } => self.add_cybo(db, cybo, updated_at).await,
             DumpRecord::EnabledSkill(setting) => {
@@ -400,17 +403,18 @@ impl Importer<'_> {
     async fn add_api(
         &self,
         db: &mut Db,
-        api: apis::ApiRow,
+        api: apis::table::ApiRow,
         operations: &[ApiOperation],
+        definitions: &StoredDefinitions,
     ) -> Result<RecordOutcome> {
         let name: Name = api.name.parse()?;
-        if let Some(stored) = apis::find(db, &name).await? {
+        if let Some(stored) = apis::table::find(db, &name).await? {
             if stored.updated_at == api.updated_at {
                 return Ok(RecordOutcome::AlreadyPresent);
             }
             return Ok(RecordOutcome::Conflict(format!("API `{}`", api.name)));
         }
-        apis::save(db, api, operations).await?;
+        apis::table::save(db, api, operations, definitions).await?;
         Ok(RecordOutcome::Added)
     }
 
@@ -425,7 +429,7 @@ impl Importer<'_> {
         // the API that the grant was made for.
         let granted_apis = std::mem::take(&mut role.apis);
         for api in granted_apis {
-            if self.cx.has_direct_store_access() && apis::find(db, &api).await?.is_some() {
+            if self.cx.has_direct_store_access() && apis::table::find(db, &api).await?.is_some() {
                 role.apis.insert(api);
             }
         }

@@ -16,13 +16,14 @@ use sqlx::FromRow;
 pub use self::export::{ExportDump, ExportPage, FindDamagedRows};
 pub use self::import::{ImportDump, ImportReport};
 use super::accounts::{tokens, users};
-use super::files::{FileContent, SentFile};
+use super::files::SentFile;
 use super::mcp_servers::ServerRow;
 use super::skills::CurrentSkillVersion;
 use super::{Op, OpContext, apis};
 use crate::error::Result;
 use crate::model::access::AccessLevel;
 use crate::model::cybo::Cybo;
+use crate::model::file_content::FileContent;
 use crate::model::ids::SessionId;
 use crate::model::instructions::Instructions;
 use crate::model::memory::Memory;
@@ -32,7 +33,7 @@ use crate::model::session::{Session, StoredEvent};
 use crate::model::skill::SkillFiles;
 use crate::model::time::UnixMicros;
 use crate::model::turns::TurnQueue;
-use crate::openapi::ApiOperation;
+use crate::openapi::{ApiOperation, StoredDefinitions};
 
 /// One record of a dump.
 ///
@@ -57,7 +58,12 @@ pub enum DumpRecord {
         files: SkillFiles,
     },
     /// An extension API. Its credential stays encrypted.
-    Api { api: apis::ApiRow, operations: Vec<ApiOperation> },
+    Api {
+        api: apis::table::ApiRow,
+        operations: Vec<ApiOperation>,
+        #[serde(default)]
+        definitions: StoredDefinitions,
+    },
     /// A role.
     Role { role: Role, updated_at: UnixMicros },
     /// A stored cybo.

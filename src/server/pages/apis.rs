@@ -11,17 +11,17 @@ use serde::Deserialize;
 
 use super::PageResult;
 use super::components::{
-    Tone, badge, empty_state, heading, relative_time, select_option, text_area,
+    Tone, badge, empty_state, heading, relative_time, render_inline_code, select_option, text_area,
 };
 use super::extractors::{BrowserUser, VerifiedForm, redirect};
 use super::layout::NavSection;
-use crate::client::openapi::ApiRegistration;
+use crate::client::openapi::{ApiRegistration, LoadedApi};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::name::Name;
 use crate::model::text;
 use crate::ops::apis::{
-    Api, ApiCallRecord, ApiResponse, CallApi, ListApiCalls, ListApis, OperationMatch, RemoveApi,
+    Api, ApiCallRecord, ApiResponse, CallApi, ListApiCalls, ListApis, OperationDetails, RemoveApi,
     SearchApis,
 };
 use crate::ops::roles::ListRoles;
@@ -76,20 +76,24 @@ async fn add_api(name: Name, form: &VerifiedForm) -> Result<Markup> {
     let registration = ApiRegistration {
         name: name.clone(),
         base_url: form.non_empty("base_url"),
-        auth_header: form.non_empty("header"),
+        auth: form.parsed("auth")?,
         secret: form.non_empty("secret"),
         force: false,
         allows_http: false,
     };
-    let (add_op, skip_reasons) = registration.load_url(form.text("spec").trim()).await?;
-    let operation_count = text::plural(add_op.operations.len(), "operation");
-    let summary = format!("{operation_count} at {}", add_op.base_url);
-    form.user.call(add_op).await?;
+    let LoadedApi { add, skipped, .. } = registration.load_url(form.text("spec").trim()).await?;
+    let operation_count = text::plural(add.operations.len(), "operation");
+    let summary = format!(
+        "{operation_count} at {}. A credential is sent {}.",
+        add.base_url,
+        add.auth.describe()
+    );
+    form.user.call(add).await?;
     Ok(html! {
         section.card.reveal role="status" {
             h2 { "Added " (name) }
             p { (summary) }
-            @for reason in &skip_reasons {
+            @for reason in &skipped {
                 p.muted { "Left out " (reason) }
             }
         }
@@ -104,7 +108,13 @@ async fn call_operation(api: Name, query: &ApisQuery, form: &VerifiedForm) -> Re
     })?;
     let operation = form.text("operation");
     let role = query.parse_role()?;
-    let call = CallApi { is_unapproved: false, api, operation: operation.clone(), inputs };
+    let call = CallApi {
+        is_unapproved: false,
+        api,
+        operation: operation.clone(),
+        inputs,
+        files: Default::default(),
+    };
     let response = form.user.call_with_role(role, call).await?;
     Ok(response_card(&operation, &response))
 }
@@ -117,7 +127,7 @@ async fn apis_page(
 ) -> PageResult<Markup> {
     let apis = user.call(ListApis).await?;
     let roles = user.call(ListRoles).await?;
-    let search = SearchApis { query: query.q.clone(), limit: MAX_ROWS };
+    let search = SearchApis { query: query.q.clone(), api: None, limit: MAX_ROWS };
     let search_results = user.call_with_role(query.parse_role()?, search).await?;
     let calls = user.call(ListApiCalls { limit: MAX_ROWS }).await?;
 
@@ -140,9 +150,12 @@ async fn apis_page(
                     button.quiet { "Search" }
                 }
             }
-            @if !search_results.is_empty() {
+            @if let Some(note) = &search_results.note {
+                p.muted role="status" { (render_inline_code(note)) }
+            }
+            @if !search_results.operations.is_empty() {
                 ul.rows {
-                    @for operation in &search_results { (operation_row(user, operation)) }
+                    @for operation in &search_results.operations { (operation_row(user, operation)) }
                 }
             } @else if !query.q.trim().is_empty() {
                 (empty_state(
@@ -202,8 +215,8 @@ fn add_api_form(user: &BrowserUser) -> Markup {
                             placeholder="None";
                     }
                     label {
-                        "Its header"
-                        input name="header" placeholder="A bearer token" autocapitalize="none";
+                        "How it is sent: bearer, basic, header:NAME or query:NAME"
+                        input name="auth" placeholder="As the document says" autocapitalize="none";
                     }
                     label {
                         "Base address"
@@ -217,8 +230,8 @@ fn add_api_form(user: &BrowserUser) -> Markup {
 }
 
 /// Renders one search result, with a form for calling the operation.
-fn operation_row(user: &BrowserUser, search_result: &OperationMatch) -> Markup {
-    let OperationMatch { api, operation, method, path, summary, inputs } = search_result;
+fn operation_row(user: &BrowserUser, search_result: &OperationDetails) -> Markup {
+    let OperationDetails { api, operation, method, path, summary, inputs, .. } = search_result;
     html! {
         li.note {
             p.title { (operation) " " span.muted { (api) } }
@@ -293,9 +306,9 @@ fn response_card(operation: &str, response: &ApiResponse) -> Markup {
         section.card.stack role="status" {
             h2.title { (operation) " " (result_badge(&response.status.to_string())) }
             pre { (response.text()) }
-            @if response.is_cut {
-                p.muted { "The response was too long, and was truncated." }
-            }
+            @for note in &response.left_out { p.muted { (render_inline_code(note)) } }
+            @for (name, value) in &response.headers { p.muted { (name) ": " (value) } }
+            @if let Some(location) = &response.location { p.muted { "location: " (location) } }
         }
     }
 }

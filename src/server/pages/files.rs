@@ -15,8 +15,9 @@ use super::components::{empty_state, heading, relative_time};
 use super::extractors::BrowserUser;
 use super::layout::NavSection;
 use crate::error::Error;
+use crate::model::file_content::FileContent;
 use crate::model::text;
-use crate::ops::files::{FileContent, GetFile, SentFile};
+use crate::ops::files::{GetFile, SentFile};
 use crate::server::memory_budget;
 
 /// The file extensions that are shown as images, each with its content type. SVG can contain

@@ -3,6 +3,7 @@
 //! A migration is a list of steps, each in SQL or in Rust. The caller applies all pending
 //! migrations in one transaction, so a kill leaves the store in either the old format or the new.
 
+mod operation_columns;
 mod session_columns;
 
 use std::pin::Pin;
@@ -13,7 +14,7 @@ use super::{Db, Dialect};
 use crate::error::{Error, Result};
 
 /// The format to which this release migrates a store, which is the version of its last migration.
-pub const STORE_FORMAT: usize = 4;
+pub const STORE_FORMAT: usize = 5;
 
 /// All migrations in order, starting at version 1. Never change a migration that has been released;
 /// add another instead.
@@ -26,6 +27,10 @@ const MIGRATIONS: [&[Step]; STORE_FORMAT] = [
         Step::Sql(include_str!("003-drop-session-json.sql")),
     ],
     &[Step::Sql(include_str!("004-setup.sql"))],
+    &[
+        Step::Sql(include_str!("005-apis.sql")),
+        Step::Rust(|db| Box::pin(operation_columns::fill(db))),
+    ],
 ];
 
 /// The statement that creates the table that lists the applied migrations.
