@@ -66,6 +66,10 @@ pub struct CallApi {
     #[serde(default)]
     #[schemars(skip)]
     is_unapproved: bool,
+    // A body beside `inputs` would otherwise be dropped, and the call would still be made.
+    #[serde(flatten)]
+    #[schemars(skip)]
+    other_arguments: Map<String, Value>,
 }
 
 impl Tool for CallApi {
@@ -77,6 +81,10 @@ impl Tool for CallApi {
     const EFFECT: ToolEffect = ToolEffect::OpenWorld;
 
     async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
+        if let Some((name, _)) = self.other_arguments.iter().find(|(_, value)| !value.is_null()) {
+            return Err(Error::invalid(format!("`{}` has no argument `{name}`", Self::NAME))
+                .hint("put the operation's parameters and its `body` inside `inputs`"));
+        }
         let inputs = self.inputs.unwrap_or_default();
         let files = match context.local {
             Some((app, _)) => read_api_files(&inputs, app)?,

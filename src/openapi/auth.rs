@@ -51,6 +51,14 @@ pub struct Login {
 }
 
 impl KeyPlace {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Header(name) | Self::Query(name) | Self::Cookie(name) | Self::FormField(name) => {
+                name
+            }
+        }
+    }
+
     /// Returns whether both name the same part of a request. A header's letter case does not count.
     pub fn is_same_as(&self, other: &Self) -> bool {
         match (self, other) {
@@ -100,7 +108,9 @@ impl Auth {
                 self.0.len(),
                 self.describe()
             );
-            return Err(Error::invalid(message).hint("pipe in just the keys, one on each line"));
+            return Err(Error::invalid(message).hint("pipe in one line for each key").hint(
+                "to send it in another way, give `--auth`, as in `--auth query:key+query:token`",
+            ));
         }
         let keys: Vec<_> = self.0.iter().zip(lines).collect();
         for (scheme, line) in &keys {

@@ -3,8 +3,10 @@
 //! A list keeps its first items whole. An object keeps its small fields whole, because those say how
 //! to get the next page, and its large fields share the rest.
 
-use std::collections::BTreeMap;
+use std::fmt;
 
+use serde::Deserializer;
+use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -82,24 +84,24 @@ impl Cutter<'_> {
     }
 
     fn cut_array(&mut self, json: &str, room: usize, name: &str, depth: usize) -> Option<String> {
-        let items: Vec<&RawValue> = serde_json::from_str(json).ok()?;
+        let (items, item_count) = first_members(json, room)?;
         let mut room_left = room.saturating_sub("[]".len());
         let mut kept = Vec::new();
-        for item in &items {
+        for (_, item) in &items {
             let Some(rest) = room_left.checked_sub(item.get().len() + ",".len()) else { break };
             room_left = rest;
             kept.push(item.get().to_owned());
         }
         let kept_count = kept.len().max(1);
-        if kept_count < items.len() {
+        if kept_count < item_count {
             self.left_out.push(format!(
                 "`{name}` has only the first {kept_count} of its {} items. The next page would skip \
                  the others, so ask for smaller pages.",
-                items.len()
+ item_count
             ));
         }
         if kept.is_empty()
-            && let Some(first) = items.first()
+            && let Some((_, first)) = items.first()
         {
             kept.push(self.cut(first, room_left, &format!("{name}[0]"), depth + 1)?);
         }
@@ -107,11 +109,7 @@ impl Cutter<'_> {
     }
 
     fn cut_object(&mut self, json: &str, room: usize, name: &str, depth: usize) -> Option<String> {
-        let fields: BTreeMap<String, &RawValue> = serde_json::from_str(json).ok()?;
-        let mut fields = Vec::from_iter(fields);
-        // Each value is a slice of `json`, so this restores the order of the text.
-        fields.sort_by_key(|(_, value)| value.get().as_ptr());
-        let field_count = fields.len();
+        let (mut fields, field_count) = first_members(json, room)?;
 
         let label = |key: &str| format!("{}:", Value::from(key));
         let mut room_left = room.saturating_sub("{}".len());
@@ -145,6 +143,51 @@ impl Cutter<'_> {
             kept.push(label(key) + &self.cut(value, share, &field_name, depth + 1)?);
         }
         Some(format!("{{{}}}", kept.join(",")))
+    }
+}
+
+/// The first members of an object or a list, and the number of all. A list's have empty keys.
+type Members<'a> = (Vec<(String, &'a RawValue)>, usize);
+
+/// Reads no more members of `json` than could fit in `room`, as all of them can take much memory.
+fn first_members(json: &str, room: usize) -> Option<Members<'_>> {
+    let reader = MemberReader { max_count: room / 2 + 1 };
+    serde_json::Deserializer::from_str(json).deserialize_any(reader).ok()
+}
+
+struct MemberReader {
+    max_count: usize,
+}
+
+impl<'de> Visitor<'de> for MemberReader {
+    type Value = Members<'de>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("an object or a list")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Self::Value, A::Error> {
+        let mut first = Vec::new();
+        let mut count = 0;
+        while let Some(field) = fields.next_entry()? {
+            count += 1;
+            if count <= self.max_count {
+                first.push(field);
+            }
+        }
+        Ok((first, count))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
+        let mut first = Vec::new();
+        let mut count = 0;
+        while let Some(item) = items.next_element()? {
+            count += 1;
+            if count <= self.max_count {
+                first.push((String::new(), item));
+            }
+        }
+        Ok((first, count))
     }
 }
 

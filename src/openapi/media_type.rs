@@ -8,6 +8,9 @@ pub const MULTIPART_FORM: &str = "multipart/form-data";
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum BodyEncoding {
     PlainJson,
+    /// The body is a merge patch by the API's own rules. Those can merge lists, where a plain merge
+    /// patch would replace them, and so lose less.
+    OwnMergePatch,
     /// The body is an object with the fields to change (RFC 7396).
     MergePatch,
     /// The body is JSON of a type that is particular to the API.
@@ -30,6 +33,7 @@ impl BodyEncoding {
             JSON => Self::PlainJson,
             "application/merge-patch+json" => Self::MergePatch,
             "application/json-patch+json" => Self::JsonPatch,
+            name if name.ends_with("-merge-patch+json") => Self::OwnMergePatch,
             FORM => Self::Form,
             MULTIPART_FORM => Self::Multipart,
             // This leaves out types such as `application/x-ndjson`, which are not one JSON value.
@@ -40,7 +44,20 @@ impl BodyEncoding {
     }
 
     pub fn is_json(self) -> bool {
-        self <= Self::JsonPatch
+        self.is_merge_patch() || matches!(self, Self::PlainJson | Self::OtherJson | Self::JsonPatch)
+    }
+
+    pub fn is_merge_patch(self) -> bool {
+        matches!(self, Self::OwnMergePatch | Self::MergePatch)
+    }
+
+    pub fn is_form(self) -> bool {
+        matches!(self, Self::Form | Self::Multipart)
+    }
+
+    /// Returns whether a text or a file can be the whole body, as it is.
+    pub fn takes_raw_body(self) -> bool {
+        matches!(self, Self::Yaml | Self::Raw)
     }
 }
 

@@ -41,6 +41,10 @@ pub struct ApiOperation {
     /// The required parameters in which the document asks for the API's key once more.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub key_parameters: Vec<KeyPlace>,
+    /// Why the operation cannot be called, if it cannot. It is stored all the same, so that no other
+    /// operation's inputs can lead to its path.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub left_out_because: Option<String>,
 }
 
 /// The fields of an [`ApiOperation`] by which it is listed and ranked. It is read from the same JSON.
@@ -53,6 +57,8 @@ pub struct OperationSummary {
     pub tags: Vec<String>,
     #[serde(default)]
     pub is_deprecated: bool,
+    #[serde(default, skip_serializing)]
+    pub left_out_because: Option<String>,
 }
 
 /// A parameter or the request body of an operation. `serde(rename)` keeps a stored JSON key.
@@ -108,13 +114,22 @@ impl ApiOperation {
         matches!(self.method.as_str(), "GET" | "HEAD")
     }
 
+    /// Returns how many of `operations` can be called.
+    pub fn count_callable(operations: &[Self]) -> usize {
+        operations.iter().filter(|operation| operation.left_out_because.is_none()).count()
+    }
+
     /// Returns one JSON Schema for all of the operation's inputs.
     pub fn input_schema(&self) -> Value {
         let mut properties = Map::new();
         let mut required = Vec::new();
         for input in &self.inputs {
             let is_body = matches!(input.location, InputLocation::Body { .. });
-            let schema = if is_body { self.body_schema(input) } else { input.schema() };
+            let mut schema = if is_body { self.body_schema(input) } else { input.schema() };
+            // A parameter may share its schema with a read-only field, but can always be given.
+            if let Some(keywords) = schema.as_object_mut() {
+                keywords.insert("readOnly".to_owned(), false.into());
+            }
             properties.insert(input.key.clone(), schema);
             if input.is_required {
                 required.push(&input.key);
@@ -151,6 +166,8 @@ impl OperationInput {
 pub fn to_unquoted_string(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
+        // JSON does not tell 7 from 7.0, but a server that reads text does.
+        Value::Number(number) => number.to_string().trim_end_matches(".0").to_owned(),
         _ => value.to_string(),
     }
 }

@@ -38,31 +38,43 @@ pub fn is_paging_or_rate_limit_header(name: &str) -> bool {
     name.split(['-', '_']).any(|word| HEADER_WORDS.contains(&word))
 }
 
-/// Returns the inputs with which `operation` gets the page that a `Link` header (RFC 8288) names as
-/// the next. `inputs` are those of the request to `request_url`.
-///
-/// Returns `None` if there is no next page, or if the operation has no inputs that lead to it.
-pub fn next_page_inputs(
+/// What a `Link` header (RFC 8288) says about the rest of a list.
+pub enum NextPage {
+    None,
+    /// The same operation gets the next page with these inputs.
+    Inputs(Map<String, Value>),
+    /// There is a next page, but the document declares no input that leads to it.
+    Unreachable,
+}
+
+/// Reads the `Link` header of the answer to `inputs`, which were sent to `request_url`.
+pub fn next_page(
     operation: &ApiOperation,
     inputs: &Map<String, Value>,
     request_url: &Url,
     link_header: &str,
-    is_key_parameter: impl Fn(&str) -> bool,
-) -> Option<Map<String, Value>> {
-    let next_url = request_url.join(next_link(link_header)?).ok()?;
+) -> NextPage {
+    let Some(link) = next_link(link_header) else { return NextPage::None };
+    let Ok(next_url) = request_url.join(link) else { return NextPage::Unreachable };
     let sent_parameters = query_parameters(request_url);
+    let mut next_parameters = query_parameters(&next_url);
     let mut next_inputs = inputs.clone();
-    for (name, mut values) in query_parameters(&next_url) {
-        if sent_parameters.get(&name) == Some(&values) || is_key_parameter(&name) {
-            continue;
+    let mut has_new_value = false;
+    // Links often have more parameters than the document declares, such as a second cursor.
+    for input in &operation.inputs {
+        let InputLocation::Query { name, .. } = &input.location else { continue };
+        match next_parameters.remove(name) {
+            values if values.as_ref() == sent_parameters.get(name) => {}
+            None if input.is_required => {}
+            None => drop(next_inputs.shift_remove(&input.key)),
+            Some(mut values) => {
+                let value = if values.len() == 1 { values.remove(0).into() } else { values.into() };
+                next_inputs.insert(input.key.clone(), value);
+                has_new_value = true;
+            }
         }
-        let input = operation.inputs.iter().find(
-            |input| matches!(&input.location, InputLocation::Query { name: own, .. } if *own == name),
-        )?;
-        let value = if values.len() == 1 { values.remove(0).into() } else { values.into() };
-        next_inputs.insert(input.key.clone(), value);
     }
-    (next_inputs != *inputs).then_some(next_inputs)
+    if has_new_value { NextPage::Inputs(next_inputs) } else { NextPage::Unreachable }
 }
 
 /// Returns the address in a `Link` header that has the relation `next`.

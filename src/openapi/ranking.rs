@@ -64,6 +64,8 @@ const VERBS: [(Action, &str); 5] = [
     (Action::Update, "update change edit modify set patch replace rename"),
     (Action::Delete, "delete remove destroy erase drop"),
 ];
+/// The verbs that say more than their action does, and so count like any other word too.
+const TELLING_VERBS: [&str; 5] = ["open", "register", "send", "start", "submit"];
 const PREPOSITIONS: [&str; 7] = [" by ", " for ", " from ", " in ", " on ", " to ", " with "];
 /// The words that only frame a request, as in "how do I…" and "look up … by id".
 const FILLER_WORDS: [&str; 8] =
@@ -155,8 +157,8 @@ pub fn score_operations(query: &str, operations: &[(&str, &OperationSummary)]) -
 }
 
 struct Query {
-    /// The stems of the words that say what is meant. The verb is among them only if it is not one
-    /// of the [`VERBS`], or stands alone.
+    /// The stems of the words that say what is meant. The verb is among them, unless it is one of
+    /// the [`VERBS`] that say no more than their action.
     terms: Vec<String>,
     /// Each pair of adjacent words written as one, with the terms of those words.
     compounds: Vec<(String, TermSet)>,
@@ -185,7 +187,7 @@ impl Query {
         let verb = words.first().copied().filter(|_| !starts_with_plural || has_article);
         let mut action = verb.and_then(Action::of_verb);
         let verb = action.and(verb).map(stem);
-        if action.is_some() && words.len() > 1 {
+        if action.is_some() && words.len() > 1 && !TELLING_VERBS.contains(&words[0]) {
             words.remove(0);
         }
         let is_plural = all_words.contains(&"all") || words.iter().any(|word| is_plural(word));
@@ -235,7 +237,7 @@ impl Query {
             (Some(wanted), _) => wanted.agreement(action),
             (None, Action::Create) if self.has_other_verb => 0.5,
             (None, Action::Update) if self.has_other_verb => 0.35,
-            (None, Action::Delete) if self.has_other_verb => 0.2,
+            (None, Action::Delete) if self.has_other_verb => 0.3,
             (None, _) if self.has_other_verb => 0.0,
             (None, Action::List) if self.is_plural => 0.4,
             (None, Action::List | Action::Get) => 0.3,
@@ -293,7 +295,7 @@ struct Matcher<'a> {
 
 impl<'a> Matcher<'a> {
     fn compare(&mut self, api: &'a str, operation: &'a OperationSummary) -> Match {
-        let OperationSummary { id, method, path, summary, tags, is_deprecated } = operation;
+        let OperationSummary { id, method, path, summary, tags, is_deprecated, .. } = operation;
         let (title_text, description) = summary.split_once(". ").unwrap_or((summary, ""));
         // What comes after a preposition, as in "list the pins in a channel", is not the subject.
         let subject_end = PREPOSITIONS.iter().filter_map(|word| title_text.find(word)).min();

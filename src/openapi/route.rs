@@ -62,50 +62,51 @@ pub fn placeholders(path: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// Returns the start that a path with placeholders shares with every path that an input could turn
-/// it into, or `None` if it has no placeholder.
-pub fn fixed_prefix(template: &str) -> Option<&str> {
-    let (prefix, _) = template.split_once('{')?;
-    Some(prefix.trim_end_matches('/'))
-}
-
 /// Returns whether a server could take `path`, which was made from `own_template`, for
 /// `other_template`. It assumes a lenient server, which decodes first and ignores letter case.
 pub fn is_captured_by(path: &str, own_template: &str, other_template: &str) -> bool {
     let decoded = percent_decode_str(path).decode_utf8_lossy().to_lowercase();
     let segments = decoded.split(['/', '\\']).map(routed_part);
     let segments: Vec<_> = segments.filter(|segment| !segment.is_empty()).collect();
-    let Some(other_specificity) = match_template(other_template, &segments) else { return false };
-    // If both match, a server takes the one with more fixed text.
-    match_template(own_template, &segments).is_none_or(|own| other_specificity > own)
+    let Some(other) = match_template(other_template, &segments) else { return false };
+    if let Some(own) = match_template(own_template, &segments) {
+        // Routers go from left to right, and prefer fixed text to a placeholder.
+        return other > own;
+    }
+    // An input is empty, or has a slash. The latter is harmless unless it meets more fixed text.
+    let own_patterns: Vec<_> = patterns(own_template).collect();
+    let own_length: usize = own_patterns.iter().map(|pattern| fixed_length(pattern)).sum();
+    segments.len() < own_patterns.len() || other.iter().sum::<usize>() > own_length
 }
 
-/// Returns the length of the template's fixed text, or `None` if it does not match `segments`.
-fn match_template(template: &str, segments: &[&str]) -> Option<usize> {
-    let template = template.to_lowercase();
-    let patterns: Vec<_> = template.split('/').filter(|pattern| !pattern.is_empty()).collect();
-    if patterns.len() != segments.len() {
-        return None;
-    }
-    patterns.iter().zip(segments).map(|(pattern, segment)| match_segment(pattern, segment)).sum()
+fn patterns(template: &str) -> impl Iterator<Item = &str> {
+    template.split('/').filter(|pattern| !pattern.is_empty())
 }
 
-/// Does the same as [`match_template`] for one segment, such as `{name}.json`.
-fn match_segment(pattern: &str, segment: &str) -> Option<usize> {
-    let mut pieces = pattern.split('{');
-    let start = pieces.next()?;
-    let mut rest = segment.strip_prefix(start)?;
-    let mut fixed_length = start.len();
-    let mut pieces = pieces.peekable();
-    while let Some(piece) = pieces.next() {
-        let (_name, fixed_text) = piece.split_once('}')?;
-        fixed_length += fixed_text.len();
-        if pieces.peek().is_none() {
-            return rest.ends_with(fixed_text).then_some(fixed_length);
-        }
-        rest = rest.split_once(fixed_text)?.1;
-    }
-    rest.is_empty().then_some(fixed_length)
+/// Returns the length of each segment's fixed text, or `None` if `template` does not match.
+fn match_template(template: &str, segments: &[&str]) -> Option<Vec<usize>> {
+    let is_match = patterns(template).count() == segments.len()
+        && patterns(template)
+            .zip(segments)
+            .all(|(pattern, segment)| matches_segment(&pattern.to_lowercase(), segment));
+    is_match.then(|| patterns(template).map(fixed_length).collect())
+}
+
+/// Returns the text around the placeholders of a segment such as `{name}.json`.
+fn fixed_pieces(pattern: &str) -> impl Iterator<Item = &str> {
+    pattern.split(['{', '}']).step_by(2)
+}
+
+fn fixed_length(pattern: &str) -> usize {
+    fixed_pieces(pattern).map(str::len).sum()
+}
+
+fn matches_segment(pattern: &str, segment: &str) -> bool {
+    let pieces: Vec<_> = fixed_pieces(pattern).collect();
+    let [first, middle @ .., last] = pieces.as_slice() else { return pattern == segment };
+    let inner = segment.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
+    let find_next = |rest, piece: &&str| Some(str::split_once(rest, piece)?.1);
+    inner.is_some_and(|inner| middle.iter().try_fold(inner, find_next).is_some())
 }
 
 #[cfg(test)]
@@ -121,6 +122,8 @@ mod tests {
             ("/users/7%3Aban", "/users/{id}", "/users/{id}:ban", true),
             ("/users/", "/users/{id}", "/users", true),
             ("/users/all.json", "/users/{id}.json", "/users/all.json", true),
+            ("/users/settings", "/{org}/settings", "/users/{id}", true),
+            ("/projects/a%2Fb", "/projects/{id}", "/projects/{id}/{kind}", false),
             ("/users/exporter", "/users/{id}", "/users/export", false),
             ("/users/7", "/users/{id}", "/users/{name}", false),
             ("/users/7/keys", "/users/{id}/keys", "/users/{id}/{field}", false),

@@ -53,7 +53,7 @@ fn a_long_json_answer_stays_json_and_says_what_it_lacks() {
             "/text" => json!({"text": "THE_KEY_1".repeat(20_000)}),
             _ => json!(["x".repeat(17 << 20)]),
         };
-        MockHttpServer::reply(stream, "200 OK", &body.to_string())
+        MockHttpServer::reply(stream, "200 OK\r\nContent-Type: application/json", &body.to_string())
     });
     let world = World::new();
     register(

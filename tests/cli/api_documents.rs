@@ -116,6 +116,7 @@ fn an_input_cannot_turn_one_operation_into_another() {
         "/users/{id}": {"get": {"operationId": "getUser"}},
         "/users/export": {"get": {"operationId": "exportUsers"}},
         "/users/{id}/keys": {"get": {}},
+        "/users/me": {"get": {"parameters": [{"name": "s", "in": "cookie", "required": true}]}},
         "/users/invite": {"post": {}},
         "/files/{path}": {"get": {"operationId": "getFile"}},
     });
@@ -125,7 +126,7 @@ fn an_input_cannot_turn_one_operation_into_another() {
     let get_user =
         |id: &str| world.run(&format!(r#"cyborgy apis call x getUser '{{"id": "{id}"}}'"#));
     get_user("export").assert_failure(1, "belongs to `exportUsers`");
-    for id in ["Export", "export/", "7/keys", ""] {
+    for id in ["Export", "export/", "7/keys", "", "me"] {
         get_user(id).assert_failure(1, "belongs to");
     }
     assert!(api.take_requests().is_empty());
@@ -168,6 +169,14 @@ fn a_file_is_uploaded_only_from_the_work_tree_or_the_temporary_folder() {
         upload.contains("content-type: application/zip") && upload.ends_with("\r\nTHE_CONTENT")
     );
 
+    let misplaced = json!({"api": "x", "operation": "put_a", "body": "text"});
+    assert!(
+        world
+            .connect_mcp()
+            .try_call("call_api", misplaced)
+            .unwrap_err()
+            .contains("inside `inputs`")
+    );
     for path in ["link", "../home/.ssh/key"] {
         assert!(
             call("put_a", json!({"$file": path})).unwrap_err().contains("outside the work tree")

@@ -20,7 +20,7 @@ const SEED: u64 = 24;
 const MIN_CALLABLE_SHARE: f64 = 0.99;
 const MIN_ACCEPTED_SHARE: f64 = 0.99;
 const MIN_FIRST_SHARE: f64 = 0.85;
-const VALIDATOR_START_SECONDS: u32 = 600;
+const VALIDATOR_START_SECONDS: u32 = 120;
 
 /// A number of successes, and a line about each failure.
 #[derive(Default)]
@@ -189,8 +189,51 @@ fn without_responses(path: &Path) -> Value {
             if let Some(responses) = operation.get_mut("responses") {
                 *responses = json!({"200": {"description": "Accepted"}});
             }
+            let form = "/requestBody/content/application~1x-www-form-urlencoded/schema";
+            if let Some(schema) = operation.pointer_mut(form) {
+                relax_optional_objects(schema, true);
+            }
+            let parameters = operation.get_mut("parameters").and_then(Value::as_array_mut);
+            for parameter in
+                parameters.into_iter().flatten().filter(|one| one["style"] == "deepObject")
+            {
+                let is_required = parameter["required"] == true;
+                relax_optional_objects(&mut parameter["schema"], is_required);
+            }
         }
     }
     document.as_object_mut().unwrap().retain(|key, _| !key.starts_with("x-"));
+    remove_unused_schemas(&mut document);
     document
+}
+
+/// Removes the schemas that only responses used. Prism never finishes resolving some of their cycles.
+fn remove_unused_schemas(document: &mut Value) {
+    let Some(schemas) = document.pointer_mut("/components/schemas") else { return };
+    let mut unused = std::mem::replace(schemas, json!({}));
+    let mut pending_texts = vec![document.to_string()];
+    while let Some(text) = pending_texts.pop() {
+        for reference in text.split("#/components/schemas/").skip(1) {
+            let name = reference.split(['"', '/']).next().unwrap();
+            if let Some(schema) = unused.as_object_mut().unwrap().remove(name) {
+                pending_texts.push(schema.to_string());
+                document["components"]["schemas"][name] = schema;
+            }
+        }
+    }
+}
+
+/// Removes `required` from the optional objects in a form or a query. Prism makes up an empty object
+/// for each one that was not sent, and then misses its fields.
+fn relax_optional_objects(schema: &mut Value, is_required: bool) {
+    let Some(keywords) = schema.as_object_mut() else { return };
+    if !is_required {
+        keywords.remove("required");
+    }
+    let required = keywords.get("required").and_then(Value::as_array).cloned().unwrap_or_default();
+    for (name, field) in
+        keywords.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten()
+    {
+        relax_optional_objects(field, required.contains(&json!(name)));
+    }
 }

@@ -48,7 +48,9 @@ impl InputGenerator<'_> {
         match types.as_str().unwrap_or(default_type) {
             "object" => self.object_for(&schema, path),
             "array" => {
-                let count = schema["minItems"].as_u64().unwrap_or(1).max(1);
+                // The validator does not take a single value in a query or a form for a list.
+                let count = schema["minItems"].as_u64().unwrap_or(0).max(2);
+                let count = count.min(schema["maxItems"].as_u64().unwrap_or(count));
                 (0..count).map(|_| self.value_for(&schema["items"], path)).collect()
             }
             "boolean" => self.rng.bool().into(),
@@ -65,7 +67,10 @@ impl InputGenerator<'_> {
     fn merge_combinations(&mut self, schema: &Value) -> Value {
         let mut merged = if schema.is_object() { schema.clone() } else { json!({}) };
         let all = schema["allOf"].as_array().into_iter().flatten();
-        let alternatives = [&schema["oneOf"][0], &schema["anyOf"][0]];
+        // In a path, a number would also match the alternative that is a string.
+        let mut one_of = schema["oneOf"].as_array().into_iter().flatten();
+        let text_alternative = one_of.find(|one| *one == &json!({"type": "string"}));
+        let alternatives = [text_alternative.unwrap_or(&schema["oneOf"][0]), &schema["anyOf"][0]];
         for part in all.chain(alternatives) {
             let Value::Object(part) = self.merge_combinations_if_any(part) else { continue };
             for (keyword, value) in part {

@@ -147,8 +147,8 @@ fn claude_pages_through_a_list_and_sends_a_patch() {
     ]);
     world.run_ok("cyborgy --role keeper claude --allowedTools mcp__cyborgy__call_api -p go");
 
-    let next_inputs = r#"\"next_inputs\":{\"after\":\"REX\"}"#;
-    model.assert_received(&[next_inputs, r#"[\"TOM_THE_CAT\"]"#, "IT_IS_PATCHED"]);
+    let next_inputs = r#""next_inputs":{"after":"REX"}"#;
+    model.assert_received(&[next_inputs, r#"["TOM_THE_CAT"]"#, "IT_IS_PATCHED"]);
     assert!(!model.received(API_KEY));
     assert!(api.take_requests()[2].ends_with(r#"{"age":3}"#));
 }

@@ -40,7 +40,7 @@ pub fn add(
         return None;
     }
     if let Some(name) = security.key_parameter()
-        && matches!(formats[0].encoding, BodyEncoding::Form | BodyEncoding::Multipart)
+        && formats[0].encoding.is_form()
         && remove_field(&mut formats[0].schema, name)
     {
         operation.key_parameters.push(KeyPlace::FormField(name.to_owned()));
@@ -72,7 +72,9 @@ fn useful_formats(content: Map<String, Value>, method: &str) -> Vec<Format> {
             // Some frameworks list a patch type for every body.
             _ if name.contains("patch") => method == "PATCH",
             BodyEncoding::Multipart => true,
-            BodyEncoding::Raw => preferred >= BodyEncoding::Multipart || !name.ends_with("xml"),
+            BodyEncoding::Raw => {
+                !name.ends_with("xml") || !(preferred.is_json() || preferred.is_form())
+            }
             _ => false,
         }
     }));

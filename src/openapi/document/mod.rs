@@ -16,7 +16,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 use url::Url;
 
-use self::outline::Outline;
+use self::outline::{LeftOut, Outline, Visit};
 use self::security::SecuritySurvey;
 use self::servers::Servers;
 use self::source::{ReadFile, Source};
@@ -37,7 +37,7 @@ pub struct ApiSpec {
     pub auth: Auth,
     /// The other ways to send the credential that the document offers.
     pub other_auths: Vec<Auth>,
-    /// The operations that can be called. There is always at least one.
+    /// The operations that can be called, of which there is at least one, and then the others.
     pub operations: Vec<ApiOperation>,
     pub definitions: StoredDefinitions,
     /// One message for each operation or path that cannot be called, with the reason.
@@ -70,15 +70,17 @@ pub fn parse_spec<'a>(
 
     // The inputs of each operation depend on what all of them have in common.
     let mut survey = SecuritySurvey::default();
+    let mut has_chosen_server = false;
     let mut default_servers = outline.document["servers"].clone();
     outline.visit_operations(&mut source, |_, operation| {
         survey.add(&operation);
+        has_chosen_server |= servers::is_listed(options.base_url, &operation.fields["servers"]);
         if array_items(&default_servers).is_empty() && !operation.fields["servers"].is_null() {
             default_servers = operation.fields["servers"].clone();
         }
-        Ok(Ok(()))
+        Ok(Visit::Kept)
     })?;
-    let servers = Servers::new(&default_servers, &url, options.base_url)?;
+    let servers = Servers::new(&default_servers, &url, options.base_url, has_chosen_server)?;
     let schemes = &outline.document["securitySchemes"];
     let security = survey.finish(schemes, &servers, options.auth, options.credential);
 
@@ -86,24 +88,35 @@ pub fn parse_spec<'a>(
     let mut schemas = SchemaCollector::default();
     let mut taken_ids = BTreeSet::new();
     let mut operation_bytes = 0;
-    let skipped = outline.visit_operations(&mut source, |source, raw| {
+    let left_out = outline.visit_operations(&mut source, |source, raw| {
         let parsed = servers
             .check_operation(&raw.fields["servers"])
             .and_then(|()| operation::parse(source, raw, &security, &mut schemas));
         let mut operation = match parsed {
             Ok(operation) => operation,
-            Err(cause) => return Ok(Err(cause)),
+            Err(cause) => return Ok(Visit::LeftOut(cause)),
         };
         operation_bytes += serde_json::to_vec(&operation)?.len();
         limits::OPENAPI_EXPANDED_BYTES.check(operation_bytes + schemas.stored_bytes())?;
         operation.id = operation::claim_unique_name(&mut taken_ids, &operation.id);
         operations.push(operation);
-        Ok(Ok(()))
+        Ok(Visit::Kept)
     })?;
+    let describe = |one: &LeftOut| format!("{}: {}", one.name(), one.cause);
+    let skipped: Vec<_> = left_out.iter().map(describe).collect();
     if operations.is_empty() {
         let example = skipped.first().map(|cause| format!(" ({cause})")).unwrap_or_default();
         let message = format!("the document has no operation that can be called{example}");
         return Err(Error::invalid(message).hint("check the document's `paths`"));
+    }
+    for one in left_out {
+        operations.push(ApiOperation {
+            id: operation::claim_unique_name(&mut taken_ids, &one.name().replace('\0', "")),
+            path: one.path.split(['?', '#', '\0']).next().unwrap_or_default().to_owned(),
+            method: one.method,
+            left_out_because: Some(one.cause),
+            ..ApiOperation::default()
+        });
     }
     let unread_schemas = read_definitions(&mut source, &mut schemas, operation_bytes)?;
 

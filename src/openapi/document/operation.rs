@@ -36,7 +36,7 @@ pub fn parse(
     let address = raw.path.split('#').next().unwrap_or_default();
     let (path, query) = address.split_once('?').unwrap_or((address, ""));
     route::validate_path(path)?;
-    if path.len() > MAX_PATH_BYTES {
+    if address.len() > MAX_PATH_BYTES {
         return Err(format!("its path is longer than {MAX_PATH_BYTES} bytes"));
     }
     // The response to TRACE echoes the request, which would reveal the credential.

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::source::{Members, Part, Source, in_document_order};
 use super::swagger;
 use crate::error::{Error, Result};
-use crate::model::limits;
+use crate::model::{limits, text};
 use crate::openapi::operation::to_unquoted_string;
 use crate::openapi::schema::array_items;
 
@@ -20,6 +20,8 @@ const INHERITED_FIELDS: [&str; 3] = ["security", "consumes", "produces"];
 /// The fields of the document that are needed. The last four are those of Swagger 2.
 const DOCUMENT_FIELDS: [&str; 7] =
     ["openapi", "info", "servers", "swagger", "schemes", "host", "basePath"];
+/// The length at which the path of an operation that is left out, and the cause, are cut.
+const MAX_REPORTED_CHARS: usize = 300;
 /// The number of parameters that one operation may have.
 const MAX_PARAMETERS: usize = 2000;
 
@@ -40,6 +42,31 @@ pub struct RawOperation<'a> {
     /// Its own parameters and those of its path, with no references among them.
     pub parameters: Vec<Value>,
     pub responses: Option<Part>,
+}
+
+/// What has become of one operation.
+pub enum Visit {
+    Kept,
+    /// It cannot be called, for this reason.
+    LeftOut(String),
+}
+
+/// An operation that cannot be called. If `method` is empty, it stands for all those of its path.
+pub struct LeftOut {
+    pub method: String,
+    pub path: String,
+    pub cause: String,
+}
+
+impl LeftOut {
+    fn new(method: &str, path: &str, cause: &str) -> Self {
+        let shorten = |text| text::one_line(&text::truncate(text, MAX_REPORTED_CHARS));
+        Self { method: method.to_uppercase(), path: shorten(path), cause: shorten(cause) }
+    }
+
+    pub fn name(&self) -> String {
+        format!("{} {}", self.method, self.path).trim_start().to_owned()
+    }
 }
 
 impl Outline {
@@ -79,35 +106,35 @@ impl Outline {
         Ok(Self { document, members, paths })
     }
 
-    /// Calls `visit` for each operation. Returns a message for each one that cannot be read, or for
-    /// which `visit` has returned a cause.
+    /// Calls `visit` for each operation. Returns those that cannot be read, or that it leaves out.
     pub fn visit_operations(
         &self,
         source: &mut Source<'_>,
-        mut visit: impl FnMut(&mut Source<'_>, RawOperation<'_>) -> Result<Result<(), String>>,
-    ) -> Result<Vec<String>> {
-        let mut skipped = Vec::new();
+        mut visit: impl FnMut(&mut Source<'_>, RawOperation<'_>) -> Result<Visit>,
+    ) -> Result<Vec<LeftOut>> {
+        let mut left_out = Vec::new();
         let mut count = 0;
         for (path, part) in &self.paths {
             source.begin_item();
             let path_item = source.members(*part).unwrap_or_else(|cause| {
-                skipped.push(format!("{path}: {cause}"));
+                left_out.push(LeftOut::new("", path, &cause));
                 Members::new()
             });
             for method in METHODS.into_iter().filter(|method| path_item.contains_key(*method)) {
                 count += 1;
                 limits::OPERATIONS_PER_API.check(count)?;
-                let result = match self.read_operation(source, path, &path_item, method) {
+                let outcome = match self.read_operation(source, path, &path_item, method) {
                     Ok(operation) => visit(source, operation)?,
-                    Err(cause) => Err(cause),
+                    Err(cause) => Visit::LeftOut(cause),
                 };
-                if let Err(cause) = result {
-                    skipped.push(format!("{} {path}: {cause}", method.to_uppercase()));
+                if let Visit::LeftOut(cause) = outcome {
+                    left_out.push(LeftOut::new(method, path, &cause));
                 }
             }
+            limits::OPERATIONS_PER_API.check(left_out.len())?;
             source.check_limits()?;
         }
-        Ok(skipped)
+        Ok(left_out)
     }
 
     fn read_operation<'a>(

@@ -67,9 +67,11 @@ pub fn add(
     }
     let is_path = matches!(location, InputLocation::Path(_));
     let mut default = None;
-    if is_marked_required && !is_path {
+    let is_accept_header =
+        matches!(location, InputLocation::Header(_)) && name.eq_ignore_ascii_case("accept");
+    if (is_marked_required && !is_path) || is_accept_header {
         let resolved = source.resolve(schema.clone()).unwrap_or_default();
-        default = fixed_value(&resolved, &name, &location).cloned().map(Box::new);
+        default = fixed_value(&resolved, &location, is_accept_header).cloned().map(Box::new);
     }
     let is_required = is_path || (is_marked_required && default.is_none());
     let schema = schemas.add_input_schema(&schema);
@@ -87,15 +89,18 @@ fn key_place(parameter: &Value, name: &str) -> Option<KeyPlace> {
 }
 
 /// Returns the value to send for a required parameter if the caller gives none, as for a version.
-fn fixed_value<'a>(schema: &'a Value, name: &str, location: &InputLocation) -> Option<&'a Value> {
+fn fixed_value<'a>(
+    schema: &'a Value,
+    location: &InputLocation,
+    is_accept_header: bool,
+) -> Option<&'a Value> {
     let only_choice = match array_items(&schema["enum"]) {
         [choice] => Some(choice),
         _ => schema.get("const"),
     };
     let is_header = matches!(location, InputLocation::Header(_));
     let default = schema.get("default").filter(|_| is_header);
-    let example =
-        schema.get("example").filter(|_| is_header && name.eq_ignore_ascii_case("accept"));
+    let example = schema.get("example").filter(|_| is_accept_header);
     only_choice.or(default).or(example).filter(|value| !value.is_null() && *value != "")
 }
 

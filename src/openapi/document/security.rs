@@ -11,9 +11,11 @@ use crate::openapi::auth::{self, Auth, AuthScheme, KeyPlace};
 use crate::openapi::media_type;
 use crate::openapi::schema::array_items;
 
-/// The names, in lowercase and without punctuation, that a parameter for the API's key usually has.
-const KEY_NAMES: [&str; 8] =
-    ["accesstoken", "apikey", "apitoken", "authtoken", "key", "token", "xapikey", "xauthtoken"];
+/// The names, in lowercase and without punctuation, that only a parameter for the API's key has.
+const KEY_NAMES: [&str; 5] = ["apikey", "apitoken", "authtoken", "xapikey", "xauthtoken"];
+/// The names that such a parameter has as well. It counts if its description has one of the phrases.
+const VAGUE_KEY_NAMES: [&str; 3] = ["accesstoken", "key", "token"];
+const KEY_PHRASES: [&str; 4] = ["api key", "api token", "authentication", "authorization"];
 /// The number of operations from which a parameter that most of them have is taken for the key.
 const MIN_KEY_PARAMETER_USES: usize = 3;
 /// The number of combinations of schemes that are considered.
@@ -30,6 +32,8 @@ pub struct SecuritySurvey {
     /// The number of operations that have each parameter with one of the [`KEY_NAMES`], and the
     /// scheme for its first use.
     key_parameters: BTreeMap<String, (usize, Option<AuthScheme>)>,
+    /// The number of operations that require each parameter, as the scheme that would fill it in.
+    required_places: BTreeMap<AuthScheme, usize>,
 }
 
 /// How an API takes its credential.
@@ -39,7 +43,7 @@ pub struct Security {
     pub alternatives: Vec<Auth>,
     /// The places that carry a key, and so are never an input.
     key_places: Vec<KeyPlace>,
-    /// The name of the parameter in which most operations ask for the key, whatever the scheme is.
+    /// The name of the parameter in which most operations ask for the bearer token once more.
     key_parameter: Option<String>,
     /// The names of the schemes for OAuth's client credentials.
     oauth_names: Vec<String>,
@@ -59,19 +63,29 @@ impl SecuritySurvey {
         for parameter in &operation.parameters {
             let name = parameter["name"].as_str().unwrap_or_default();
             if let Some(scheme) = key_scheme(parameter) {
-                self.count_key_parameter(name, Some(scheme));
+                if parameter["required"] == true {
+                    *self.required_places.entry(scheme.clone()).or_default() += 1;
+                }
+                self.count_key_parameter(name, parameter, Some(scheme));
             }
         }
         let content = &operation.fields["requestBody"]["content"];
         let forms = [media_type::FORM, media_type::MULTIPART_FORM].iter();
         let fields = forms.filter_map(|form| content[form]["schema"]["properties"].as_object());
-        for name in fields.take(1).flat_map(|fields| fields.keys()) {
-            self.count_key_parameter(name, None);
+        for (name, field) in fields.take(1).flatten() {
+            self.count_key_parameter(name, field, None);
         }
     }
 
-    fn count_key_parameter(&mut self, name: &str, scheme: Option<AuthScheme>) {
-        if KEY_NAMES.contains(&name.to_lowercase().replace(['-', '_'], "").as_str()) {
+    fn count_key_parameter(&mut self, name: &str, definition: &Value, scheme: Option<AuthScheme>) {
+        let plain_name = name.to_lowercase().replace(['-', '_'], "");
+        let is_described_as_key = || {
+            let description = definition["description"].as_str().unwrap_or_default().to_lowercase();
+            KEY_PHRASES.iter().any(|phrase| description.contains(phrase))
+        };
+        if KEY_NAMES.contains(&&*plain_name)
+            || (VAGUE_KEY_NAMES.contains(&&*plain_name) && is_described_as_key())
+        {
             let (count, first_scheme) = self.key_parameters.entry(name.to_owned()).or_default();
             *count += 1;
             *first_scheme = first_scheme.take().or(scheme);
@@ -96,20 +110,28 @@ impl SecuritySurvey {
             let choices = names.iter().map(|name| parse_scheme(name, &schemes[name], servers));
             offers.extend(combine(choices.collect()).into_iter().map(|auth| (auth, *count)));
         }
-        // Documents often list keys that are needed together as if each were enough.
-        if credential.is_some_and(|text| auth::credential_lines(text).count() > 1) {
-            let keys = definitions().filter(|(_, scheme)| scheme["type"] == "apiKey");
-            let choices = keys.map(|(name, scheme)| parse_scheme(name, scheme, servers));
-            offers.extend(combine(choices.collect()).into_iter().map(|auth| (auth, 0)));
+        // Documents often list keys that are needed together as if each were enough. That shows
+        // in their parameters, or in a credential of several lines.
+        let keys = definitions().filter(|(_, scheme)| scheme["type"] == "apiKey");
+        let keys: Vec<_> = keys.map(|(name, scheme)| parse_scheme(name, scheme, servers)).collect();
+        let is_mostly_required = |scheme: &AuthScheme| {
+            self.required_places.get(scheme).is_some_and(|count| 2 * count > self.operation_count)
+        };
+        let mut required_keys = keys.clone();
+        required_keys.retain(|ways| ways.iter().any(is_mostly_required));
+        if required_keys.len() > 1 {
+            offers = combine(required_keys).into_iter().map(|auth| (auth, 0)).collect();
+        } else if credential.is_some_and(|text| auth::credential_lines(text).count() > 1) {
+            offers.extend(combine(keys).into_iter().map(|auth| (auth, 0)));
         }
         let key_parameter = self.key_parameters.into_iter().max_by_key(|(_, (count, _))| *count);
         let key_parameter = key_parameter.filter(|(_, (count, _))| {
             *count >= MIN_KEY_PARAMETER_USES && 2 * count > self.operation_count
         });
-        // `key` alone is too common a name to mean anything where the document has a real scheme.
-        let key_parameter = key_parameter
-            .filter(|(name, _)| offers.is_empty() || !name.eq_ignore_ascii_case("key"));
-        if offers.is_empty()
+        let has_schemes = !offers.is_empty();
+        if !has_schemes
+            && chosen.is_none()
+            && credential.is_some()
             && let Some((_, (count, Some(scheme)))) = &key_parameter
         {
             offers.push((Auth(vec![scheme.clone()]), *count));
@@ -130,6 +152,10 @@ impl SecuritySurvey {
         alternatives.retain(|other| *other != auth);
         let has_client_flow = |scheme: &Value| scheme["flows"]["clientCredentials"].is_object();
         let oauth_names = definitions().filter(|(_, scheme)| has_client_flow(scheme));
+        // Beside any other scheme, such a parameter is more likely to be a second credential.
+        let is_token =
+            matches!(auth.0[..], [AuthScheme::Bearer | AuthScheme::ClientCredentials { .. }]);
+        let key_parameter = key_parameter.filter(|_| has_schemes && is_token);
         Security {
             auth,
             alternatives,
@@ -146,9 +172,9 @@ impl Security {
         self.key_places.iter().any(|own| own.is_same_as(place))
     }
 
-    /// Returns the name of the parameter in which operations ask for the key besides any scheme.
+    /// Returns the name of the parameter in which operations ask for the bearer token once more.
     pub fn key_parameter(&self) -> Option<&str> {
-        self.key_parameter.as_deref().filter(|_| self.auth.0.len() == 1)
+        self.key_parameter.as_deref()
     }
 
     /// Returns the scopes that a token from client credentials needs for an operation.

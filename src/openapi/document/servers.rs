@@ -16,6 +16,8 @@ pub struct Servers {
     pub default_url: Option<Url>,
     /// The address against which a relative server is resolved.
     document_url: Option<Url>,
+    /// Whether the user has chosen the server that some operations name as their own.
+    is_operations_server: bool,
 }
 
 impl Servers {
@@ -24,6 +26,7 @@ impl Servers {
         default_servers: &Value,
         document_url: &Url,
         chosen_url: Option<&str>,
+        is_operations_server: bool,
     ) -> Result<Self> {
         let invalid = |cause| Error::invalid(cause).hint("give `--base-url https://HOST/PATH`");
         let document_url = Some(document_url.clone()).filter(|url| url.scheme() != "file");
@@ -37,19 +40,23 @@ impl Servers {
             }
         };
         validate_base_url(&base_url)?;
-        Ok(Self { base_url, default_url, document_url })
+        Ok(Self { base_url, default_url, document_url, is_operations_server })
     }
 
     /// Fails if an operation with this list of servers is not at the API's address. If the user has
-    /// chosen an address that is not the document's, every operation is taken to be there.
+    /// chosen an address that is not in the document, every operation is taken to be there.
     pub fn check_operation(&self, servers: &Value) -> Result<(), String> {
         let is_base_url = |url: &Url| {
             url.as_str().trim_end_matches('/') == self.base_url.as_str().trim_end_matches('/')
         };
-        if !self.default_url.as_ref().is_some_and(is_base_url) {
+        let is_default = self.default_url.as_ref().is_some_and(is_base_url);
+        if !is_default && !self.is_operations_server {
             return Ok(());
         }
         let texts: Vec<_> = array_items(servers).iter().filter_map(server_text).collect();
+        if !is_default && texts.is_empty() {
+            return Err("it is at the document's main address".to_owned());
+        }
         let parser = Url::options().base_url(self.document_url.as_ref().or(Some(&self.base_url)));
         let is_here = |text: &String| parser.parse(text).is_ok_and(|url| is_base_url(&url));
         match texts.first() {
@@ -74,6 +81,12 @@ impl Servers {
         moved.set_query(url.query());
         Some(moved)
     }
+}
+
+/// Returns whether `url` is that of one of `servers`.
+pub fn is_listed(url: Option<&str>, servers: &Value) -> bool {
+    let mut texts = array_items(servers).iter().filter_map(server_text);
+    url.is_some_and(|url| texts.any(|text| text.trim_end_matches('/') == url.trim_end_matches('/')))
 }
 
 /// Returns a server's URL, with each `{variable}` replaced by its default.

@@ -14,7 +14,9 @@ use crate::model::limits;
 /// Returns `source` if it is JSON, and otherwise converts it from YAML.
 pub fn to_json(source: String) -> Result<String> {
     let syntax_error = |cause: String| Error::invalid(cause).hint("correct the document");
-    if source.trim_start().starts_with('{') {
+    // YAML can start with a brace too, but then hardly with a quoted key.
+    let after_brace = source.trim_start().strip_prefix('{');
+    if after_brace.is_some_and(|rest| rest.trim_start().starts_with('"')) {
         return match serde_json::from_str::<IgnoredAny>(&source) {
             Ok(_) => Ok(source),
             Err(error) => Err(syntax_error(error.to_string())),

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::flatten::flatten_to_pairs;
 use crate::openapi::media_type::BodyEncoding;
 use crate::openapi::operation::{InputLocation, OperationInput, ParamStyle, to_unquoted_string};
-use crate::openapi::schema::{self, Definitions};
+use crate::openapi::schema::{self, Definitions, Notation};
 
 /// The form field with which many servers let a POST stand for another method.
 const METHOD_OVERRIDE_FIELD: &str = "_method";
@@ -66,15 +66,26 @@ pub fn encode(
     definitions: &Definitions,
 ) -> Result<RequestBody, String> {
     let formats: Vec<_> = formats.into_iter().filter_map(Format::new).collect();
+    // Models often write a body as JSON inside a string.
+    let parsed = value.as_str().and_then(|text| serde_json::from_str::<Value>(text).ok());
+    let takes_text = |format: &Format<'_>| {
+        format.encoding.takes_raw_body() || definitions.is_string(&format.schema)
+    };
+    let parsed = parsed.filter(|json| {
+        (json.is_object() || json.is_array()) && !formats.first().is_some_and(takes_text)
+    });
+    let value = parsed.as_ref().filter(|_| chosen_media_type.is_none()).unwrap_or(value);
+
     let is_wanted = |format: &&Format<'_>| match chosen_media_type {
         Some(media_type) => format.media_type == media_type,
         None => format.suits(value),
     };
-    let is_patch_list = |format: &&Format<'_>| format.encoding == BodyEncoding::JsonPatch;
-    let mut wanted = formats.iter().filter(is_wanted);
-    let format = wanted.clone().find(is_patch_list).or(wanted.next()).or(formats.first());
+    let mut wanted: Vec<_> = formats.iter().filter(is_wanted).collect();
+    // A list is meant as a JSON Patch, even if plain JSON is offered too.
+    wanted.sort_by_key(|format| format.encoding != BodyEncoding::JsonPatch);
+    let format = wanted.first().copied().or(formats.first());
     let format = format.ok_or("the operation takes no body")?;
-    definitions.validate(&format.schema, value, "body")?;
+    definitions.validate(&format.schema, value, "body", format.notation())?;
     format.encode(value, files, definitions)
 }
 
@@ -85,17 +96,25 @@ impl<'a> Format<'a> {
         Some(Self { media_type, encoding, styles, schema: input.schema() })
     }
 
+    fn notation(&self) -> Notation {
+        match self.encoding {
+            encoding if encoding.is_form() => Notation::Text,
+            encoding if encoding.is_merge_patch() => Notation::MergePatch,
+            _ => Notation::Json,
+        }
+    }
+
     /// Returns whether a body of this shape is meant for this format.
     fn suits(&self, value: &Value) -> bool {
         if schema::file_path(value).is_some() {
-            return self.encoding >= BodyEncoding::Yaml;
+            return self.encoding.takes_raw_body();
         }
         if !file_paths(value).is_empty() {
             return self.encoding == BodyEncoding::Multipart;
         }
         match self.encoding {
             BodyEncoding::JsonPatch => value.is_array(),
-            BodyEncoding::MergePatch => !value.is_array(),
+            BodyEncoding::OwnMergePatch | BodyEncoding::MergePatch => !value.is_array(),
             _ => true,
         }
     }
@@ -107,7 +126,7 @@ impl<'a> Format<'a> {
         definitions: &Definitions,
     ) -> Result<RequestBody, String> {
         let has_files = !file_paths(value).is_empty();
-        let is_form = matches!(self.encoding, BodyEncoding::Form | BodyEncoding::Multipart);
+        let is_form = self.encoding.is_form();
         if let Some(path) = schema::file_path(value) {
             if is_form {
                 return Err("the body is a form, so a file goes in one of its fields".to_owned());
@@ -118,7 +137,10 @@ impl<'a> Format<'a> {
             if has_files {
                 return Err(format!("a body of type {} cannot hold a file", self.media_type));
             }
-            if self.encoding == BodyEncoding::Multipart {
+            if self.encoding == BodyEncoding::Raw && !self.media_type.starts_with("text/") {
+                reject_file_name(value, "body")?;
+            }
+            if is_form {
                 return Err("`body` has to be of type object".to_owned());
             }
             let text =
@@ -172,6 +194,8 @@ impl<'a> Format<'a> {
                 parts.push(FormPart::new(name, item, takes_file, files)?);
             }
         }
+        // A server that stores a file as it arrives needs the other fields first.
+        parts.sort_by_key(|part| part.file_name.is_some());
         Ok(RequestBody::Multipart(parts))
     }
 }
@@ -196,11 +220,22 @@ impl FormPart {
         } else if value.is_null() {
             part.bytes.clear();
         } else if takes_file {
+            reject_file_name(value, &format!("body.{name}"))?;
             // A server takes a field for a file only if it has a file's name.
             part.file_name = Some(name.to_owned());
         }
         Ok(part)
     }
+}
+
+/// Fails if the text that would be sent as a file's content is probably just that file's name.
+fn reject_file_name(value: &Value, name: &str) -> Result<(), String> {
+    let Some(text) = value.as_str() else { return Ok(()) };
+    if text.contains('\n') || mime_guess::from_path(text).is_empty() {
+        return Ok(());
+    }
+    let file = serde_json::json!({schema::FILE_FIELD: text});
+    Err(format!("`{name}` is a file's content, and not its name; to send that file, write {file}"))
 }
 
 fn file_content(files: &Files, path: &str) -> Result<Vec<u8>, String> {

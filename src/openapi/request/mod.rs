@@ -9,9 +9,9 @@ use url::Url;
 
 pub use self::body::{Files, FormPart, RequestBody, file_paths};
 use self::flatten::{flatten_to_pairs, flattened_names_bytes, join_items};
-use super::operation::{ApiOperation, InputLocation, OperationInput, to_unquoted_string};
+use super::operation::{ApiOperation, InputLocation, OperationInput};
 use super::route;
-use super::schema::Definitions;
+use super::schema::{Definitions, Notation};
 use crate::error::{Error, Result};
 use crate::model::text;
 
@@ -117,7 +117,7 @@ impl ApiOperation {
             return Err(format!("`{key}` cannot be a file; only the body can have one"));
         }
         let schema = input.schema();
-        validate_parameter(&schema, value, key, definitions)?;
+        definitions.validate(&schema, value, key, Notation::Text)?;
 
         match &input.location {
             InputLocation::Path(name) => {
@@ -146,28 +146,6 @@ impl ApiOperation {
         }
         Ok(())
     }
-}
-
-/// Validates a parameter. It is sent as text, so `7`, `"7"` and `[7]` stand for each other.
-fn validate_parameter(
-    schema: &Value,
-    value: &Value,
-    key: &str,
-    definitions: &Definitions,
-) -> Result<(), String> {
-    let result = definitions.validate(schema, value, key);
-    if result.is_ok() || value.is_array() || value.is_object() {
-        return result;
-    }
-    let text = to_unquoted_string(value);
-    let parsed = serde_json::from_str(&text).ok();
-    let scalar = parsed.filter(|parsed: &Value| parsed.is_number() || parsed.is_boolean());
-    let readings = scalar.into_iter().chain([Value::from(text)]);
-    let mut readings = readings.flat_map(|one| [Value::Array(vec![one.clone()]), one]);
-    if readings.any(|reading| definitions.validate(schema, &reading, key).is_ok()) {
-        return Ok(());
-    }
-    result
 }
 
 impl ApiRequest {

@@ -13,6 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 pub use self::collect::SchemaCollector;
+pub use self::validate::Notation;
 
 /// The maximum number of steps in a chain of references. It stops a cycle of references.
 pub const MAX_REF_HOPS: usize = 16;
@@ -70,6 +71,11 @@ impl Definitions {
         schema["format"] == "binary" || self.resolve(&schema["items"])["format"] == "binary"
     }
 
+    /// Returns whether `schema` describes a string.
+    pub fn is_string(&self, schema: &Value) -> bool {
+        self.resolve(schema)["type"] == "string"
+    }
+
     /// Follows `$ref` from `schema`. Returns null if a definition is missing.
     fn resolve<'a>(&'a self, mut schema: &'a Value) -> &'a Value {
         for _ in 0..MAX_REF_HOPS {
@@ -84,7 +90,8 @@ impl Definitions {
     fn has_flag(&self, schema: &Value, flag: &str) -> bool {
         let sets_flag =
             |candidate: &Value| candidate[flag] == true || self.resolve(candidate)[flag] == true;
-        array_items(&schema["allOf"]).iter().any(sets_flag) || sets_flag(schema)
+        let is_set = array_items(&schema["allOf"]).iter().any(sets_flag) || sets_flag(schema);
+        is_set && schema[flag] != false
     }
 }
 

@@ -109,7 +109,8 @@ impl<'a> Writer<'a> {
         let is_described = level <= self.described_levels;
         for (keyword, value) in schema.as_object().into_iter().flatten() {
             match keyword.as_str() {
-                "$ref" | "properties" | "required" | "items" | "additionalProperties" => {}
+                "$ref" | "readOnly" => {}
+                "properties" | "required" | "items" | "additionalProperties" => {}
                 keyword if COMBINATORS.contains(&keyword) => {}
                 "description" | "example" if !is_described => {}
                 "description" => {

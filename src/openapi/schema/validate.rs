@@ -5,6 +5,7 @@
 use serde_json::{Map, Value};
 
 use super::{Definitions, array_items, file_path};
+use crate::openapi::operation::to_unquoted_string;
 
 /// The number of schemas that one check applies. Combinations can make that grow exponentially, and
 /// whatever is left after this many is accepted.
@@ -12,16 +13,34 @@ const MAX_STEPS: usize = 200_000;
 /// The maximum nesting of schemas. It stops a schema that combines itself.
 const MAX_NESTING: usize = 100;
 
+/// The form in which a value is sent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Notation {
+    Json,
+    /// The value has only the fields to change, and null removes one.
+    MergePatch,
+    /// The value becomes the text of a URL, a header or a form, where `7`, `"7"` and `[7]` look alike.
+    Text,
+}
+
 impl Definitions {
     /// Validates `value`. The error describes the first problem, and refers to the value as `name`.
-    pub fn validate(&self, schema: &Value, value: &Value, name: &str) -> Result<(), String> {
-        Validator { definitions: self, steps_left: MAX_STEPS, nesting: 0 }
-            .check(schema, value, name)
+    pub fn validate(
+        &self,
+        schema: &Value,
+        value: &Value,
+        name: &str,
+        notation: Notation,
+    ) -> Result<(), String> {
+        let mut validator =
+            Validator { definitions: self, notation, steps_left: MAX_STEPS, nesting: 0 };
+        validator.check(schema, value, name)
     }
 }
 
 struct Validator<'a> {
     definitions: &'a Definitions,
+    notation: Notation,
     steps_left: usize,
     nesting: usize,
 }
@@ -30,7 +49,8 @@ impl Validator<'_> {
     fn check(&mut self, reference: &Value, value: &Value, name: &str) -> Result<(), String> {
         let schema = self.definitions.resolve(reference);
         let is_allowed_null = value.is_null()
-            && (self.definitions.has_flag(reference, "nullable")
+            && (self.notation == Notation::MergePatch
+                || self.definitions.has_flag(reference, "nullable")
                 || allowed_types(schema).contains(&"null"));
         let has_given_up = self.steps_left == 0 || self.nesting >= MAX_NESTING;
         // Documents describe a file in too many ways to check it against its schema.
@@ -38,12 +58,28 @@ impl Validator<'_> {
             return Ok(());
         }
         self.steps_left -= 1;
+        let reading = self.read_as_text(schema, value);
+        let value = reading.as_ref().unwrap_or(value);
         check_own_keywords(schema, value, name)?;
 
         self.nesting += 1;
         let result = self.check_subschemas(schema, value, name);
         self.nesting -= 1;
         result
+    }
+
+    /// Returns another value that has the same text as `value`, if only that has the schema's type.
+    fn read_as_text(&self, schema: &Value, value: &Value) -> Option<Value> {
+        let is_scalar = !value.is_array() && !value.is_object();
+        if self.notation != Notation::Text || !is_scalar || has_allowed_type(schema, value) {
+            return None;
+        }
+        let text = to_unquoted_string(value);
+        let parsed = serde_json::from_str(&text).ok();
+        let scalar = parsed.filter(|parsed: &Value| parsed.is_number() || parsed.is_boolean());
+        let mut readings =
+            scalar.into_iter().chain([text.into(), Value::Array(vec![value.clone()])]);
+        readings.find(|reading| has_allowed_type(schema, reading))
     }
 
     fn check_subschemas(
@@ -81,7 +117,10 @@ impl Validator<'_> {
             let is_writable = properties
                 .get(required)
                 .is_some_and(|field| !self.definitions.has_flag(field, "readOnly"));
-            if is_writable && !fields.contains_key(required) {
+            if is_writable
+                && self.notation != Notation::MergePatch
+                && !fields.contains_key(required)
+            {
                 return Err(format!("`{name}.{required}` is missing"));
             }
         }

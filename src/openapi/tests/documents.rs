@@ -48,7 +48,7 @@ host: api.example
 basePath: /v1
 produces: [application/xml]
 securityDefinitions: {login: {type: oauth2, flow: accessCode}}
-parameters: {token: {name: token, in: query, required: true, type: string}}
+parameters: {token: {name: token, in: query, required: true, description: For authentication}}
 paths:
   /list: {get: {parameters: [$ref: '#/parameters/token', {name: ids, in: query, type: array}]}}
   /pets:
@@ -59,7 +59,7 @@ paths:
   /photos:
     post:
       parameters:
-        - {name: token, in: formData, required: true, type: string}
+        - {name: token, in: formData, required: true, description: For authentication}
         - {name: photo, in: formData, required: true, type: file}
 definitions: {Pet: {required: [name], properties: {name: {type: string}}}}
 ",
@@ -123,5 +123,25 @@ fn a_query_in_the_path_is_fixed_and_another_server_is_reported() -> Result<()> {
     assert_eq!(url.as_str(), "https://api.example/v1/a?action=list&q=1");
     assert!(build(&spec, "get_a", json!({"q": 1, "action": "delete"})).is_err());
     assert!(spec.skipped[0].ends_with("`--base-url https://up.example`"));
+
+    let options = SpecOptions { base_url: Some("https://up.example"), ..SpecOptions::default() };
+    let second = parse_with(&text, &[], options)?;
+    assert_eq!(second.operations[0].id, "post_up");
+    assert_eq!(second.skipped.len(), 1);
+    Ok(())
+}
+
+#[test]
+fn a_parameter_that_is_only_named_like_a_key_stays_an_input() -> Result<()> {
+    for name in ["key", "token"] {
+        let text = format!(
+            "openapi: 3.0.0\n{SERVERS}\npaths: {{/kv: {{get: {{}}, put: {{}}, delete: {{}}, \
+             parameters: [{{name: {name}, in: query, required: true}}]}}}}"
+        );
+        let options = SpecOptions { credential: Some("KEY"), ..SpecOptions::default() };
+        let spec = parse_with(&text, &[], options)?;
+        assert_eq!(spec.auth, Auth::default());
+        assert!(build(&spec, "delete_kv", json!({})).is_err());
+    }
     Ok(())
 }

@@ -159,7 +159,7 @@ paths:
     patch:
       requestBody:
         content:
-          application/json-patch+json: {schema: &object {type: object}}
+          application/json-patch+json: {schema: &object {type: object, required: [b], properties: {a: {type: integer}, b: {}}}}
           application/merge-patch+json: {schema: *object}
           application/strategic-merge-patch+json: {schema: *object}
     post:
@@ -174,12 +174,13 @@ paths:
 #[test]
 fn the_media_type_follows_the_shape_of_the_body() -> Result<()> {
     let spec = parse(BODIES_DOCUMENT)?;
-    let strategic = "application/strategic-merge-patch+json";
+    let plain_merge = "application/merge-patch+json";
     let changes = json!([{"op": "remove", "path": "/a"}]);
     for (method, mut inputs, media_type) in [
-        ("patch", json!({"body": {"a": 1}}), "application/merge-patch+json"),
+        ("patch", json!({"body": {"a": null}}), "application/strategic-merge-patch+json"),
         ("patch", json!({"body": changes}), "application/json-patch+json"),
-        ("patch", json!({"body": {}, "content_type": strategic}), strategic),
+        ("patch", json!({"body": {}, "content_type": plain_merge}), plain_merge),
+        ("patch", json!({"body": changes.to_string()}), "application/json-patch+json"),
         ("post", json!({"body": [1]}), "application/json"),
         ("put", json!({"body": {"$file": "a/b.png"}}), "image/png"),
     ] {
@@ -189,13 +190,19 @@ fn the_media_type_follows_the_shape_of_the_body() -> Result<()> {
     }
 
     let inputs = json!({"path": "x", "body": {"photo": {"$file": "a/b.png"}, "size": 2}});
+    let only_name = build(
+        &spec,
+        "post_things_by_path",
+        json!({"path": "x", "content_type": "multipart/form-data", "body": {"photo": "b.png"}}),
+    );
+    assert!(only_name.is_err_and(|error| error.message.contains(r#"{"$file":"b.png"}"#)));
     let photo = FormPart {
         name: "photo".to_owned(),
         file_name: Some("b.png".to_owned()),
         media_type: Some("image/png".to_owned()),
         bytes: b"FILE".to_vec(),
     };
-    let parts = vec![photo, FormPart::text("size".to_owned(), "2".to_owned())];
+    let parts = vec![FormPart::text("size".to_owned(), "2".to_owned()), photo];
     assert_eq!(
         build(&spec, "post_things_by_path", inputs)?.body,
         Some(RequestBody::Multipart(parts))
@@ -206,7 +213,7 @@ fn the_media_type_follows_the_shape_of_the_body() -> Result<()> {
 #[test]
 fn a_version_is_filled_in_and_only_reading_can_leave_the_last_part_empty() -> Result<()> {
     let spec = parse(BODIES_DOCUMENT)?;
-    let request = build(&spec, "get_things_by_path", json!({"path": "", "page": "2"}))?;
+    let request = build(&spec, "get_things_by_path", json!({"path": "", "page": 2.0}))?;
     assert_eq!(url_of(&request).as_str(), "https://api.example/v1/things/?page=2");
     assert_eq!(request.headers, [("Accept".to_owned(), "application/x.v2+json".to_owned())]);
     assert!(build(&spec, "delete_things_by_path", json!({"path": ""})).is_err());

@@ -109,7 +109,12 @@ impl CallApi {
         let operation = table::get_operation(&mut db, &api.name, &self.operation).await?;
         let granted_roles = permission::granted_roles(&mut db, &api.name).await?;
         if !ApiPermission::for_role(role, &granted_roles).permits(operation.is_safe()) {
-            return Err(permission::not_granted_error(&api.name, &operation.id, role));
+            return Err(permission::not_granted_error(
+                &api.name,
+                &granted_roles,
+                &operation.id,
+                role,
+            ));
         }
         if self.is_unapproved && !operation.is_safe() {
             return Err(unapproved_error(&operation));
@@ -156,8 +161,10 @@ impl CallApi {
             ))
         })?;
 
-        let Some(prefix) = openapi::fixed_prefix(&operation.path) else { return Ok(request) };
-        for (other_id, other_path) in table::list_paths(db, api, &operation.method, prefix).await? {
+        if request.path == operation.path {
+            return Ok(request);
+        }
+        for (other_id, other_path) in table::list_paths(db, api, &operation.method).await? {
             if other_path != operation.path
                 && openapi::is_captured_by(&request.path, &operation.path, &other_path)
             {
@@ -185,9 +192,8 @@ impl CallApi {
         let mut response = response::read(http_response, &credential.redactor).await?;
         if let Some(link_header) = response.headers.get("link") {
             let url = request.url(&base_url);
-            let is_key = |name: &str| credential.is_in_query_parameter(name);
-            response.next_inputs =
-                openapi::next_page_inputs(operation, &self.inputs, &url, link_header, is_key);
+            let next_page = openapi::next_page(operation, &self.inputs, &url, link_header);
+            response.set_next_page(next_page);
         }
         Ok(response)
     }

@@ -59,8 +59,13 @@ impl<'a> Credential<'a> {
     /// Gets an OAuth token, if the API needs one: the stored one, or else a new one.
     pub async fn prepare(&mut self) -> Result<()> {
         let Some(source) = &mut self.token_source else { return Ok(()) };
-        let token = match source.stored_token().await? {
-            Some(token) => token,
+        let stored_tokens = source.stored_tokens().await?;
+        // An answer, such as an audit log, can also show the tokens of other calls.
+        for (token, _) in &stored_tokens {
+            self.redactor.add_key(token);
+        }
+        let token = match stored_tokens.into_iter().find(|(_, is_usable)| *is_usable) {
+            Some((token, _)) => token,
             None => source.fetch_token().await?,
         };
         self.use_token(token);
@@ -86,12 +91,6 @@ impl<'a> Credential<'a> {
             values.extend(self.token_places.iter().map(|place| (place.clone(), token.clone())));
         }
         values
-    }
-
-    /// Returns whether the query parameter `name` carries a key.
-    pub fn is_in_query_parameter(&self, name: &str) -> bool {
-        let place = KeyPlace::Query(name.to_owned());
-        self.values().iter().any(|(own_place, _)| *own_place == place)
     }
 
     fn use_token(&mut self, token: String) {

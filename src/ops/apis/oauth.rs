@@ -12,6 +12,7 @@ use url::Url;
 use super::table::ApiRow;
 use crate::error::{Error, Result};
 use crate::model::address::ServerAddress;
+use crate::model::time::UnixMicros;
 use crate::model::{limits, text};
 use crate::openapi::{self, Login};
 use crate::ops::{OpContext, now_micros};
@@ -52,13 +53,18 @@ impl<'a> TokenSource<'a> {
         Self { cx, api, token_url, client, scope: scopes.join(" "), has_fetched: false }
     }
 
-    /// Returns the token that was fetched last, unless it has expired or is for another credential.
-    pub async fn stored_token(&self) -> Result<Option<String>> {
-        let sql = "SELECT sealed FROM api_tokens WHERE api = $1 AND scope = $2 AND expires_at > $3";
-        let query = sqlx::query_scalar(sql).bind(&self.api.name).bind(self.scope_digest());
-        let sealed: Option<String> =
-            query.bind(now_micros()).fetch_optional(self.cx.store.read_pool()).await?;
-        Ok(sealed.and_then(|sealed| self.cx.store.unseal(&sealed, &self.purpose()).ok()))
+    /// Returns the API's stored tokens, each with whether it can be used for these scopes now.
+    pub async fn stored_tokens(&self) -> Result<Vec<(String, bool)>> {
+        let query =
+            sqlx::query_as("SELECT sealed, scope, expires_at FROM api_tokens WHERE api = $1");
+        let rows: Vec<(String, String, UnixMicros)> =
+            query.bind(&self.api.name).fetch_all(self.cx.store.read_pool()).await?;
+        let tokens = rows.into_iter().filter_map(|(sealed, scope, expires_at)| {
+            // A token that does not open was fetched with another credential.
+            let token = self.cx.store.unseal(&sealed, &self.purpose()).ok()?;
+            Some((token, scope == self.scope_digest() && expires_at > now_micros()))
+        });
+        Ok(tokens.collect())
     }
 
     /// Asks for a new token, and stores it. An error may quote the client's secret.

@@ -50,17 +50,26 @@ impl ApiPermission {
 }
 
 /// Returns the error for a caller whose role, or lack of one, does not permit an operation.
-pub fn not_granted_error(api: &str, operation_id: &str, role: Option<&Name>) -> Error {
+pub fn not_granted_error(
+    api: &str,
+    granted_roles: &[String],
+    operation_id: &str,
+    role: Option<&Name>,
+) -> Error {
     let message = match role {
         Some(role) => format!("the role `{role}` is not granted `{api}`"),
         None => format!(
             "`{operation_id}` changes something, which requires a role that is granted `{api}`"
         ),
     };
-    let hint = match role {
-        Some(role) => format!("an owner can run `cyborgy roles edit {role} --api {api}`"),
-        None => format!(
-            "an owner can run `cyborgy roles create ROLE --api {api}`; then use `--role ROLE`"
+    let hint = match (role, granted_roles.first()) {
+        (Some(role), _) => format!("an owner can run `cyborgy roles edit {role} --api {api}`"),
+        (None, Some(granted)) => {
+            format!("the user can start again with `cyborgy --role {granted} …`")
+        }
+        (None, None) => format!(
+            "an owner can run `cyborgy roles create ROLE --api {api}`, and the user can then start \
+             again with `cyborgy --role ROLE …`"
         ),
     };
     Error::new(ErrorKind::Forbidden, message).hint(hint)

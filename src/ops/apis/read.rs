@@ -56,7 +56,7 @@ impl Api {
             operations: row.operations as usize,
             has_credential: row.sealed.is_some(),
             auth: auth.to_string(),
-            header: row.header.filter(|_| is_one_header),
+            header: row.stored_auth.filter(|_| is_one_header),
             allows: ApiPermission::for_role(role, &roles),
             roles,
         })
@@ -111,6 +111,7 @@ impl Op for GetApi {
         }
         let mut operations: Vec<OperationSummary> =
             table::list_operations(&mut db, &api.name).await?;
+        operations.retain(|operation| operation.left_out_because.is_none());
         operations.sort_by(|a, b| a.path.cmp(&b.path));
         Ok((api, operations))
     }
@@ -164,7 +165,12 @@ impl Op for GetApiOperation {
         let row = table::get(&mut db, &self.api).await?;
         let api = Api::from_row(&mut db, row, role.as_ref()).await?;
         if api.allows == ApiPermission::Nothing {
-            return Err(permission::not_granted_error(&api.name, &self.operation, role.as_ref()));
+            return Err(permission::not_granted_error(
+                &api.name,
+                &api.roles,
+                &self.operation,
+                role.as_ref(),
+            ));
         }
 
         let operation = table::get_operation(&mut db, &api.name, &self.operation).await?;
@@ -175,7 +181,8 @@ impl Op for GetApiOperation {
         let mut details = OperationDetails::new(&api.name, &operation);
         details.description.clone_from(&operation.description);
         if !api.allows.permits(operation.is_safe()) {
-            let error = permission::not_granted_error(&api.name, &operation.id, role.as_ref());
+            let error =
+                permission::not_granted_error(&api.name, &api.roles, &operation.id, role.as_ref());
             details.note = Some(as_note("You may not call it", &error));
         }
         details.set_inputs(&mut db, &schema, self.max_bytes.min(MAX_SHOWN_BYTES)).await?;

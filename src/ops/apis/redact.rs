@@ -22,10 +22,12 @@ const BASE64_GROUP_BYTES: usize = 3;
 const REPLACEMENT: &str = "[hidden]";
 
 /// Replaces the secrets that it has been given, and long parts of them, by `[hidden]`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Redactor {
     /// The texts to look for, the longest first.
     patterns: Vec<String>,
+    /// The passwords that are so short that they count only as whole words.
+    short_passwords: Vec<String>,
 }
 
 impl Redactor {
@@ -49,8 +51,10 @@ impl Redactor {
         let pair = format!("{user}:{password}");
         self.add_secret(&STANDARD_NO_PAD.encode(&pair));
         self.add_secret(&pair);
-        if password.len() >= MIN_PASSWORD_BYTES {
+        if password.len() >= MIN_PART_BYTES {
             self.add_secret(password);
+        } else if password.len() >= MIN_PASSWORD_BYTES {
+            self.short_passwords.push(password.clone());
         }
         let may_be_key = user.len() >= MIN_PART_BYTES && password.len() < LONG_PASSWORD_BYTES;
         if may_be_key || password.is_empty() {
@@ -85,11 +89,11 @@ impl Redactor {
         while let Some(next_char) = rest.chars().next()
             && text.len() - rest.len() < max_read_bytes
         {
-            let (piece, after_piece) =
-                match self.patterns.iter().find_map(|pattern| strip_pattern(rest, pattern)) {
-                    Some(after_match) => (REPLACEMENT, after_match),
-                    None => rest.split_at(next_char.len_utf8()),
-                };
+            let is_word_start = !redacted.ends_with(char::is_alphanumeric);
+            let (piece, after_piece) = match self.strip_secret(rest, is_word_start) {
+                Some(after_secret) => (REPLACEMENT, after_secret),
+                None => rest.split_at(next_char.len_utf8()),
+            };
             if redacted.len() + piece.len() > max_result_bytes {
                 break;
             }
@@ -97,6 +101,14 @@ impl Redactor {
             rest = after_piece;
         }
         redacted
+    }
+
+    /// Returns the rest of `text` if it starts with a secret.
+    fn strip_secret<'a>(&self, text: &'a str, is_word_start: bool) -> Option<&'a str> {
+        let after_pattern = self.patterns.iter().find_map(|pattern| strip_pattern(text, pattern));
+        let passwords = self.short_passwords.iter().filter(|_| is_word_start);
+        let mut after_passwords = passwords.filter_map(|password| strip_pattern(text, password));
+        after_pattern.or(after_passwords.find(|rest| !rest.starts_with(char::is_alphanumeric)))
     }
 }
 
@@ -200,6 +212,8 @@ mod tests {
     fn a_users_name_is_hidden_only_if_it_may_be_the_key() {
         for (login, expected) in [
             ("ACCOUNT_ID:a-long-password-or-token", "ACCOUNT_ID [hidden] x"),
+            ("ana:long", "ACCOUNT_ID a-[hidden]-password-or-token x"),
+            ("ana:word", "ACCOUNT_ID a-long-password-or-token x"),
             ("ACCOUNT_ID:x", "[hidden] a-long-password-or-token x"),
         ] {
             let mut redactor = Redactor::default();

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::address::ServerAddress;
 use crate::model::name::Name;
-use crate::openapi::{self, ApiOperation, Auth, StoredDefinitions};
+use crate::openapi::{self, ApiOperation, Auth, KeyPlace, StoredDefinitions};
 use crate::ops::{Op, OpContext, now_micros};
 
 /// An operation that registers an API, or replaces a registered one.
@@ -30,6 +30,16 @@ pub struct AddApi {
     pub allows_http: bool,
 }
 
+impl AddApi {
+    /// Returns the name of the parameter in which some operations get the credential once more.
+    pub fn key_parameter(&self) -> Option<&str> {
+        self.operations
+            .iter()
+            .find_map(|operation| operation.key_parameters.first())
+            .map(KeyPlace::name)
+    }
+}
+
 impl Op for AddApi {
     const NAME: &'static str = "apis/add";
     const ACCESS: AccessLevel = AccessLevel::Owner;
@@ -42,7 +52,7 @@ impl Op for AddApi {
             name: name.to_string(),
             title,
             base_url: base_url.to_string(),
-            header: auth.to_stored()?,
+            stored_auth: auth.to_stored()?,
             sealed: None,
             // `save` stores the real count.
             operations: 0,
@@ -165,9 +175,8 @@ impl ApiRow {
     fn inherit_credential(&mut self, replaced: Self) -> Result<()> {
         if replaced.sealed.is_some() && replaced.credential_scope() != self.credential_scope() {
             let message = format!("`{}` has a credential for another address or scheme", self.name);
-            return Err(
-                Error::conflict(message).hint("give the credential again, or remove the API first")
-            );
+            return Err(Error::conflict(message)
+                .hint("give the credential again with `--secret-stdin`, or remove the API first"));
         }
         self.sealed = replaced.sealed;
         Ok(())

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::redact::Redactor;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::{event, text};
-use crate::openapi;
+use crate::openapi::{self, NextPage};
 use crate::sys::http;
 
 /// The size to which a body is cut.
@@ -33,6 +33,9 @@ pub struct ApiResponse {
     /// The inputs that get the next page, if a `Link` header names one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_inputs: Option<Map<String, Value>>,
+    /// What the caller should know if there is a next page, but no such inputs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
     /// The `Location` header, which names a newly created resource or the target of a redirect that
     /// was not followed.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -48,6 +51,18 @@ pub struct ApiResponse {
 }
 
 impl ApiResponse {
+    pub(super) fn set_next_page(&mut self, next_page: NextPage) {
+        match next_page {
+            NextPage::None => {}
+            NextPage::Inputs(inputs) => self.next_inputs = Some(inputs),
+            NextPage::Unreachable => {
+                let note =
+                    "This is not the last page, but no input leads to the `link` of the next.";
+                self.note = Some(note.to_owned());
+            }
+        }
+    }
+
     /// Returns the body for a person to read. JSON is pretty-printed.
     pub fn text(&self) -> String {
         match self.body.as_str() {
@@ -79,7 +94,7 @@ pub async fn read(mut response: Response, redactor: &Redactor) -> Result<ApiResp
     let mut is_complete = true;
     while let Some(chunk) = response.chunk().await.map_err(http::request_error)? {
         bytes.extend(chunk);
-        let text_limit = MAX_BODY_BYTES + redactor.margin_bytes();
+        let text_limit = 2 * MAX_BODY_BYTES + redactor.margin_bytes();
         if bytes.len() > if starts_like_json(&bytes) { MAX_READ_JSON_BYTES } else { text_limit } {
             is_complete = false;
             break;
@@ -87,28 +102,41 @@ pub async fn read(mut response: Response, redactor: &Redactor) -> Result<ApiResp
     }
     let (body, left_out) = if looks_binary(&bytes) {
         (format!("(binary data of type {content_type}, not shown)").into(), Vec::new())
+    } else if !is_complete && starts_like_json(&bytes) && is_json_type(&content_type) {
+        let max_size = text::format_bytes(MAX_READ_JSON_BYTES as u64);
+        (
+            Value::Null,
+            vec![format!("All of `body`, which is larger than {max_size}. Ask for less.")],
+        )
     } else {
-        shorten_body(&bytes, is_complete, redactor)
+        // A large body takes long enough to hold up the server's other requests.
+        let redactor = redactor.clone();
+        let shortened = tokio::task::spawn_blocking(move || shorten_body(&bytes, &redactor)).await;
+        shortened.map_err(|error| Error::failed("reading it was cut off").with_source(error))?
     };
     let is_cut = !left_out.is_empty();
-    Ok(ApiResponse { status, headers, next_inputs: None, location, is_cut, left_out, body })
+    Ok(ApiResponse {
+        status,
+        headers,
+        next_inputs: None,
+        note: None,
+        location,
+        is_cut,
+        left_out,
+        body,
+    })
 }
 
 /// Returns as much of a body as a caller gets, and a sentence about each part that was left out.
-fn shorten_body(bytes: &[u8], is_complete: bool, redactor: &Redactor) -> (Value, Vec<String>) {
+fn shorten_body(bytes: &[u8], redactor: &Redactor) -> (Value, Vec<String>) {
     let text = String::from_utf8_lossy(bytes);
     let text = text.trim_start_matches('\u{feff}');
     let to_body = |text: &str| {
         let text = redactor.redact(text);
         parse_json_losslessly(&text).unwrap_or(text.into())
     };
-    if text.len() <= MAX_BODY_BYTES && is_complete {
+    if text.len() <= MAX_BODY_BYTES {
         return (to_body(text), Vec::new());
-    }
-    if starts_like_json(bytes) && !is_complete {
-        let max_size = text::format_bytes(MAX_READ_JSON_BYTES as u64);
-        let note = format!("All of `body`, which is larger than {max_size}. Ask for less.");
-        return (Value::Null, vec![note]);
     }
     let cut_text = |text: &str, max_bytes| redactor.redact_start(text, max_bytes);
     match openapi::cut_json(text, MAX_BODY_BYTES, &cut_text) {
@@ -118,6 +146,10 @@ fn shorten_body(bytes: &[u8], is_complete: bool, redactor: &Redactor) -> (Value,
             (cut_text(text, MAX_BODY_BYTES).into(), vec![note])
         }
     }
+}
+
+fn is_json_type(content_type: &str) -> bool {
+    content_type.contains("/json") || content_type.contains("+json")
 }
 
 fn starts_like_json(bytes: &[u8]) -> bool {

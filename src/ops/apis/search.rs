@@ -64,7 +64,10 @@ impl Op for SearchApis {
         let note = ranked.first().filter(|best| !best.is_permitted).map(|best| {
             let OperationSummary { id, method, path, .. } = &best.operation;
             let opening = format!("The best match, `{id}` ({method} {path}), is not listed");
-            read::as_note(&opening, &permission::not_granted_error(&best.api, id, role.as_ref()))
+            let api = apis.iter().find(|api| api.name == best.api);
+            let roles = api.map_or(&[][..], |api| &api.roles);
+            let error = permission::not_granted_error(&best.api, roles, id, role.as_ref());
+            read::as_note(&opening, &error)
         });
         let mut operations = Vec::new();
         for candidate in ranked.iter().filter(|one| one.is_permitted).take(self.limit as usize) {

@@ -27,7 +27,9 @@ pub struct ApiRow {
     pub title: String,
     pub base_url: String,
     /// How the credential is sent, in the form of [`Auth::to_stored`].
-    pub header: Option<String>,
+    #[serde(rename = "header")]
+    #[sqlx(rename = "header")]
+    pub stored_auth: Option<String>,
     /// The encrypted (sealed) credential, if the API has one.
     pub sealed: Option<String>,
     /// The number of operations that the API has.
@@ -42,14 +44,14 @@ impl ApiRow {
     }
 
     pub fn auth(&self) -> Result<Auth> {
-        Auth::from_stored(self.header.as_deref())
+        Auth::from_stored(self.stored_auth.as_deref())
     }
 
     /// Returns a text that identifies where the credential may be sent: the API's name, its base
     /// URL and its schemes. An encrypted credential can be decrypted only with the same text.
     pub fn credential_scope(&self) -> String {
-        let header = self.header.as_deref().unwrap_or_default().to_lowercase();
-        format!("{} {} {header}", self.name, self.base_url)
+        let auth = self.stored_auth.as_deref().unwrap_or_default().to_lowercase();
+        format!("{} {} {auth}", self.name, self.base_url)
     }
 }
 
@@ -71,9 +73,9 @@ pub async fn save(
     .bind(&api.name)
     .bind(api.title)
     .bind(api.base_url)
-    .bind(api.header)
+    .bind(api.stored_auth)
     .bind(api.sealed)
-    .bind(operations.len() as i64)
+    .bind(ApiOperation::count_callable(operations) as i64)
     .bind(api.updated_at)
     .execute(&mut *db)
     .await?;
@@ -109,7 +111,9 @@ async fn index_operations(db: &mut Db, api: &str, operations: &[ApiOperation]) -
     for is_safe in [true, false] {
         let documents = operations
             .iter()
-            .filter(|operation| operation.is_safe() == is_safe)
+            .filter(|operation| {
+                operation.is_safe() == is_safe && operation.left_out_because.is_none()
+            })
             .map(|operation| {
                 let document_id = format!("{api} {}", operation.id);
                 (document_id, openapi::indexed_text(api, operation))
@@ -153,10 +157,17 @@ pub async fn find(db: &mut Db, name: &Name) -> Result<Option<ApiRow>> {
 
 /// Returns the API with this name, or fails if there is none.
 pub async fn get(db: &mut Db, name: &Name) -> Result<ApiRow> {
-    find(db, name).await?.ok_or_else(|| {
-        Error::not_found(format!("no API is named `{name}`"))
-            .hint("run `cyborgy apis list` to see them")
-    })
+    if let Some(api) = find(db, name).await? {
+        return Ok(api);
+    }
+    let query = sqlx::query_scalar("SELECT name FROM apis ORDER BY name LIMIT 30");
+    let names: Vec<String> = query.fetch_all(db).await?;
+    let hint = if names.is_empty() {
+        "an owner adds one with `cyborgy apis add`".to_owned()
+    } else {
+        format!("choose among {}", names.join(", "))
+    };
+    Err(Error::not_found(format!("no API is named `{name}`")).hint(hint))
 }
 
 /// Returns all operations of an API, ordered by id, each as an [`ApiOperation`] or a summary.
@@ -207,28 +218,31 @@ pub async fn get_operation(db: &mut Db, api: &str, name: &str) -> Result<ApiOper
         json = matches.pop().filter(|_| matches.is_empty());
     }
     if let Some(json) = json {
-        return decode_json(&json, format_args!("the operation `{name}` of `{api}`"));
+        let operation: ApiOperation =
+            decode_json(&json, format_args!("the operation `{name}` of `{api}`"))?;
+        return match &operation.left_out_because {
+            Some(cause) => Err(Error::invalid(format!("`{name}` cannot be called: {cause}"))),
+            None => Ok(operation),
+        };
     }
 
     let query = sqlx::query_scalar("SELECT id FROM api_operations WHERE api = $1");
     let ids: Vec<String> = query.bind(api).fetch_all(db).await?;
-    let hint = match text::closest_match(name, ids.iter().map(String::as_str)) {
+    let ids = || ids.iter().map(String::as_str);
+    let letters = |text: &str| text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+    let typed_letters = letters(name);
+    let with_same_letters = ids().find(|id| letters(id) == typed_letters);
+    let hint = match with_same_letters.or_else(|| text::closest_match(name, ids())) {
         Some(closest) => format!("did you mean `{closest}`?"),
         None => "search for the operation, and give its name exactly".to_owned(),
     };
     Err(Error::not_found(format!("`{api}` has no operation `{name}`")).hint(hint))
 }
 
-/// Returns the id and the path of each operation with this method whose path starts with `prefix`.
-pub async fn list_paths(
-    db: &mut Db,
-    api: &str,
-    method: &str,
-    prefix: &str,
-) -> Result<Vec<(String, String)>> {
-    let sql = "SELECT id, path FROM api_operations
-               WHERE api = $1 AND method = $2 AND lower(substr(path, 1, length($3))) = lower($3)";
-    Ok(sqlx::query_as(sql).bind(api).bind(method).bind(prefix).fetch_all(db).await?)
+/// Returns the id and the path of each operation that may have this method.
+pub async fn list_paths(db: &mut Db, api: &str, method: &str) -> Result<Vec<(String, String)>> {
+    let sql = "SELECT id, path FROM api_operations WHERE api = $1 AND method IN ($2, '')";
+    Ok(sqlx::query_as(sql).bind(api).bind(method).fetch_all(db).await?)
 }
 
 /// Returns all definitions of an API.

@@ -20,6 +20,7 @@ use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::name::Name;
 use crate::model::text;
+use crate::openapi::ApiOperation;
 use crate::ops::apis::{
     Api, ApiCallRecord, ApiResponse, CallApi, ListApiCalls, ListApis, OperationDetails, RemoveApi,
     SearchApis,
@@ -82,7 +83,7 @@ async fn add_api(name: Name, form: &VerifiedForm) -> Result<Markup> {
         allows_http: false,
     };
     let LoadedApi { add, skipped, .. } = registration.load_url(form.text("spec").trim()).await?;
-    let operation_count = text::plural(add.operations.len(), "operation");
+    let operation_count = text::plural(ApiOperation::count_callable(&add.operations), "operation");
     let summary = format!(
         "{operation_count} at {}. A credential is sent {}.",
         add.base_url,

@@ -12,7 +12,7 @@ use crate::client::openapi::{ApiRegistration, LoadedApi};
 use crate::error::{Error, Result};
 use crate::model::name::Name;
 use crate::model::{limits, text};
-use crate::openapi::{Auth, AuthScheme};
+use crate::openapi::{ApiOperation, Auth, AuthScheme};
 use crate::ops::apis::{Api, ListApis, SetApiKey};
 
 /// The largest number of problems of one kind that get a warning of their own.
@@ -86,7 +86,8 @@ pub async fn add(args: AddArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     } else {
         registration.load_file(&app.env.cwd()?.join(spec)).await?
     };
-    let operation_count = add.operations.len();
+    let operation_count = ApiOperation::count_callable(&add.operations);
+    let key_parameter = add.key_parameter().map(str::to_owned);
     let base_url = add.base_url.clone();
     let auth = add.auth.clone();
     app.call(add).await?;
@@ -100,8 +101,14 @@ pub async fn add(args: AddArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         ui.status(format!("The credential is sent {}.", auth.describe()));
     } else {
         ui.status(format!(
-            "The API has no credential. One from `cyborgy apis set-key {name}` is sent {}.",
+            "The API has no credential. One from `--secret-stdin` or `cyborgy apis set-key {name}` is \
+             sent {}.",
             auth.describe()
+        ));
+    }
+    if let Some(name) = key_parameter {
+        ui.status(format!(
+            "It is also sent in the parameter `{name}`, where the document requires that."
         ));
     }
     if !other_auths.is_empty() {
@@ -111,8 +118,8 @@ pub async fn add(args: AddArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     }
     warn_if_incomplete(&auth, secret.as_deref().unwrap_or_default(), ui);
     ui.status(format!(
-        "Agents with no role may read it. Grant all of it with `cyborgy roles edit ROLE --api \
-         {name}`."
+        "Agents with no role may read it. Grant all of it with `cyborgy roles create ROLE --api \
+         {name}`, or with `roles edit`."
     ));
     let report = json!({
         "name": name,
@@ -156,9 +163,19 @@ fn warn_if_incomplete(auth: &Auth, secret: &str, ui: &Ui) {
                      `Bearer` or `Token`, make that part of the credential",
                 );
             }
+            AuthScheme::Bearer if !is_bearer_token(scheme.bare_key(key)) => {
+                ui.warn(
+                    "a bearer token has no space, quote, colon or name before it; pipe in just the \
+                     token, or choose another `--auth`",
+                );
+            }
             _ => {}
         }
     }
+}
+
+fn is_bearer_token(key: &str) -> bool {
+    !key.trim_end_matches('=').contains([' ', '"', '\'', ':', '='])
 }
 
 /// Replaces the credential of an API with the one on stdin.

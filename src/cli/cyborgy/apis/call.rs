@@ -73,6 +73,9 @@ fn print_details(response: &ApiResponse, ui: &Ui) {
     for note in &response.left_out {
         ui.warn(format!("the answer is too long: {note}"));
     }
+    if let Some(note) = &response.note {
+        ui.warn(note);
+    }
     if let Some(inputs) = &response.next_inputs {
         let inputs = text::shell_quote(&Value::from(inputs.clone()).to_string());
         ui.status(format!("There is a next page. Its inputs are {inputs}"));
