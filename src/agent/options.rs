@@ -31,6 +31,8 @@ pub struct DriverOptions {
     pub thinking: Option<ThinkingLevel>,
     /// The policy for the agent's requests to use a tool.
     pub approval: ApprovalPolicy,
+    /// Whether a user can answer the agent's questions, and accept its plans.
+    pub can_ask_user: bool,
     /// Whether to turn off the agent's built-in tools. Not every agent supports this.
     pub disable_builtin_tools: bool,
     /// Whether the agent runs in our sandbox, in which it could not set up its own.

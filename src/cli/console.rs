@@ -9,8 +9,8 @@ use tokio::sync::mpsc;
 use super::terminal_input::{LineInput, TerminalInput};
 use super::ui::{OutputFormat, Ui};
 use crate::error::Result;
+use crate::model::approval::{Decision, PendingApproval, Reply, describe_decision};
 use crate::model::event::Event;
-use crate::model::session::PendingApproval;
 use crate::model::text;
 use crate::session::{TurnCommand, TurnObserver};
 use crate::sys::signals;
@@ -85,6 +85,7 @@ impl<'a> Console<'a> {
             Event::Conversation { .. }
             | Event::TurnStarted { .. }
             | Event::Pipeline { .. }
+            | Event::Report { .. }
             | Event::Thinking { .. }
             | Event::ToolResult { .. }
             | Event::Tokens(_)
@@ -108,10 +109,10 @@ impl<'a> Console<'a> {
             Event::ToolCall { name, input, .. } => {
                 self.print_status(&format_tool_call_short(name, input))
             }
-            Event::Decision { is_allowed, .. } => {
-                let decision = if *is_allowed { "allowed" } else { "denied" };
-                self.print_status(&format!("· {decision}"))
-            }
+            Event::Decision { is_allowed, reply, always, .. } => self.print_status(&format!(
+                "· {}",
+                describe_decision(*is_allowed, reply, always.as_deref())
+            )),
             // A rollover replaces the conversation with a new one that starts from a summary.
             Event::Rollover { reason, agent } => {
                 let message =
@@ -139,7 +140,7 @@ impl<'a> Console<'a> {
 
     /// Asks the user whether to allow a tool call, without waiting for the reply. Returns `false`
     /// if nobody can be asked, because there is no terminal or this process is in the background.
-    pub fn request_approval(&self, tool: &str, input: &Value) -> bool {
+    pub fn request_approval(&self, request: &PendingApproval, choices: &str) -> bool {
         let Some(terminal) = &self.terminal else {
             return false;
         };
@@ -148,14 +149,15 @@ impl<'a> Console<'a> {
         }
         // Keys that were pressed before the question appeared must not count as the reply.
         terminal.discard_typeahead();
-        self.ui.write_stderr(&format!("{}\nAllow? [y/N] ", format_tool_call(tool, input)));
+        self.ui.write_stderr_as_diff(&format!("{}\n", format_request(request)));
+        self.ui.write_stderr(&format!("Allow? {choices} "));
         true
     }
 
-    /// Waits for the reply to [`Self::request_approval`], and returns whether the user allowed the
-    /// call, or `None` after a signal. If `is_pending` is false, no question has been asked, so
+    /// Waits for the reply to [`Self::request_approval`], and returns it, or `None` after a
+    /// signal. If `is_pending` is false, no question has been asked, so
     /// this waits only for a signal.
-    pub async fn read_approval(&mut self, is_pending: bool) -> Option<bool> {
+    pub async fn read_approval(&mut self, is_pending: bool) -> Option<TypedReply> {
         let read_reply = async {
             match &self.terminal {
                 Some(terminal) if is_pending => terminal.read_plain_line().await,
@@ -163,10 +165,7 @@ impl<'a> Console<'a> {
             }
         };
         tokio::select! {
-            reply = read_reply => {
-                let reply = reply.trim().to_lowercase();
-                Some(reply == "y" || reply == "yes")
-            }
+            reply = read_reply => Some(TypedReply::parse(&reply)),
             signal = self.signals.recv() => {
                 self.received_signal = signal;
                 None
@@ -174,18 +173,19 @@ impl<'a> Console<'a> {
         }
     }
 
-    /// Asks the user about a tool call, and returns whether it is allowed. The call is denied if
-    /// nobody can be asked, or if a signal arrives first.
-    async fn ask_for_approval(&mut self, tool: &str, input: &Value) -> bool {
-        if self.request_approval(tool, input) {
+    /// Asks the user about a tool call. It is denied if nobody can be asked, or if a signal arrives
+    /// first.
+    async fn ask_for_approval(&mut self, request: &PendingApproval) -> Decision {
+        if self.request_approval(request, "[y/N, or n and a reason]") {
             let is_pending = true;
-            return self.read_approval(is_pending).await == Some(true);
+            let reply = self.read_approval(is_pending).await;
+            return reply.map(|reply| reply.decision).unwrap_or_default();
         }
-        let tool = text::truncate(tool, MAX_TOOL_CALL_CHARS);
+        let tool = text::truncate(&request.tool, MAX_TOOL_CALL_CHARS);
         self.ui.warn(format!(
             "denied {tool}, as there is no terminal to ask on; `--approve all` allows every tool"
         ));
-        false
+        Decision::plain(false)
     }
 }
 
@@ -196,12 +196,12 @@ impl TurnObserver for Console<'_> {
     }
 
     async fn on_approval_request(&mut self, request: PendingApproval) -> Option<TurnCommand> {
-        let is_allowed = self.ask_for_approval(&request.tool, &request.input).await;
+        let decision = self.ask_for_approval(&request).await;
         // A signal may have arrived while the user was being asked.
         if self.received_signal.is_some() {
             return Some(TurnCommand::Cancel);
         }
-        Some(TurnCommand::Decide { request_id: request.id, is_allowed })
+        Some(TurnCommand::Decide { request_id: request.id, decision })
     }
 
     async fn next_command(&mut self) -> TurnCommand {
@@ -217,7 +217,39 @@ pub fn format_tool_call_short(tool: &str, input: &Value) -> String {
 }
 
 /// Formats a tool call in full: the tool's name, and its input as JSON unless that is empty.
-pub fn format_tool_call(tool: &str, input: &Value) -> String {
+fn format_tool_call(tool: &str, input: &Value) -> String {
     let is_empty = input.is_null() || input.as_object().is_some_and(|fields| fields.is_empty());
     if is_empty { tool.to_owned() } else { format!("{tool} {input}") }
+}
+
+/// Formats a request for approval in full. It is never shortened, because its last part may be what
+/// decides its effect.
+pub fn format_request(request: &PendingApproval) -> String {
+    let view = request.view();
+    format!("The agent {}:\n{}", view.headline(), view.to_text())
+}
+
+/// What the user has typed when asked about a request.
+pub struct TypedReply {
+    pub decision: Decision,
+    /// Whether such requests are to be allowed for the rest of the session.
+    pub is_always: bool,
+}
+
+impl TypedReply {
+    /// Reads `y`, `a`, or `n` with a reason after it. Anything else is a denial.
+    fn parse(line: &str) -> Self {
+        let line = line.trim();
+        let word = line.to_lowercase();
+        let is_always = word == "a" || word == "always";
+        let is_allowed = is_always || word == "y" || word == "yes";
+        let reason = line
+            .split_once([' ', ','])
+            .filter(|(word, _)| ["n", "no"].contains(&&*word.to_lowercase()));
+        let reply = Reply {
+            reason: reason.map(|(_, reason)| reason.trim().to_owned()),
+            ..Reply::default()
+        };
+        Self { decision: Decision { is_allowed, reply }, is_always }
+    }
 }

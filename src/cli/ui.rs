@@ -110,6 +110,18 @@ impl Ui {
         let _ = io::stderr().write_all(escape_control(text).as_bytes());
     }
 
+    /// Does the same for a text that may have a diff, whose added and removed lines are coloured.
+    pub fn write_stderr_as_diff(&self, text: &str) {
+        for line in escape_control(text).lines() {
+            let style = match line.chars().next().filter(|_| self.use_colour) {
+                Some('+') => AnsiColor::Green.on_default(),
+                Some('-') => AnsiColor::Red.on_default(),
+                _ => Style::new(),
+            };
+            write_stderr_line(&format!("{style}{line}{style:#}"));
+        }
+    }
+
     /// Waits up to `timeout` until a few KiB can be written to stderr without blocking, and returns
     /// whether they can. A closed stderr counts as writable, because a write to it does not block.
     pub fn is_stderr_writable_within(&self, timeout: Duration) -> bool {

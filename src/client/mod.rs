@@ -240,6 +240,17 @@ impl Backend {
         }
     }
 
+    /// Tries to deliver the notifications that are due, if the backend is a local store that is open.
+    /// Such a store may have no worker or server to do that.
+    pub async fn deliver_notifications(&self) -> Result<()> {
+        if let Self::Local { store, .. } = self
+            && let Some(store) = store.get()
+        {
+            ops::notify::outbox::deliver_due(store).await?;
+        }
+        Ok(())
+    }
+
     /// Starts periodic housekeeping if the backend is a local store that is already open. A server
     /// does the housekeeping of its own store.
     pub fn spawn_housekeeping(&self) {

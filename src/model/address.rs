@@ -1,6 +1,7 @@
 //! Parses and normalizes a server's address, and checks the paths of redirects.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use url::{Host, Url};
@@ -62,12 +63,31 @@ impl ServerAddress {
     }
 
     /// Returns the host as an IP address, or `None` if the host is a domain name.
-    pub fn ip(&self) -> Option<std::net::IpAddr> {
+    pub fn ip(&self) -> Option<IpAddr> {
         self.url()?.host_str()?.trim_matches(['[', ']']).parse().ok()
     }
 
     fn url(&self) -> Option<Url> {
         Url::parse(&self.0).ok()
+    }
+}
+
+/// Returns whether `ip` is on the internet, and not on this machine or in a private network.
+pub fn is_public_ip(ip: IpAddr) -> bool {
+    match ip.to_canonical() {
+        IpAddr::V4(ip) => {
+            // These are "this network", carriers' own networks, and ranges that IANA reserves.
+            let is_reserved = matches!(
+                ip.octets(),
+                [0 | 224.., ..] | [100, 64..128, ..] | [192, 0, 0, _] | [198, 18 | 19, ..]
+            );
+            !(is_reserved || ip.is_private() || ip.is_loopback() || ip.is_link_local())
+        }
+        // Public addresses are in 2000::/3. Teredo and 6to4 can wrap a private IPv4 address.
+        IpAddr::V6(ip) => match ip.segments() {
+            [0x2001, 0, ..] | [0x2002, ..] => false,
+            [first, ..] => (0x2000..0x4000).contains(&first),
+        },
     }
 }
 
@@ -121,6 +141,15 @@ impl fmt::Display for ServerAddress {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_addresses_on_the_internet_are_public() {
+        let is_public = |text: &str| is_public_ip(text.parse().unwrap());
+        assert!(["203.0.113.7", "2001:db8::1"].into_iter().all(is_public));
+        let private = "0.0.0.0 10.0.0.1 100.64.0.1 127.0.0.2 169.254.0.1 192.168.0.1 255.255.255.255 \
+                       :: ::1 ::ffff:10.0.0.1 64:ff9b::a00:1 2002:a00:1:: fd00::1 fe80::1";
+        assert_eq!(private.split(' ').find(|text| is_public(text)), None);
+    }
 
     #[test]
     fn addresses_are_normalized_and_anything_beyond_an_origin_is_rejected() {

@@ -41,6 +41,16 @@ pub const PROMPT_BYTES: Limit = Limit::bytes("a prompt", MIB, "move the detail i
 /// The maximum size of one event. To stay within it, a longer text is split into several events,
 /// and a tool's input or output is truncated.
 pub const EVENT_BYTES: Limit = Limit::bytes("an event", 2 * MIB, "send it in pieces");
+/// The maximum size of the reason or the answers that go with a decision on a request.
+pub const REPLY_BYTES: Limit = Limit::bytes("a reply", 16 * KIB, "send the rest as a prompt");
+/// The maximum number of kinds of request that are allowed for the rest of one session.
+pub const STANDING_APPROVALS: Limit =
+    Limit::count("a session", 200, "standing approvals", "allow this request only once");
+/// The maximum size of a new file whose lines are counted for a diff.
+pub const COUNTED_FILE_BYTES: Limit =
+    Limit::bytes("a new file in a diff", 32 * MIB, "look at it in the folder");
+/// The maximum size of the stored diff of a session.
+pub const DIFF_BYTES: Limit = Limit::bytes("a diff", 8 * MIB, "run `git diff` in the folder");
 /// The maximum size of an agent's request for approval.
 pub const APPROVAL_REQUEST_BYTES: Limit =
     Limit::bytes("a request for approval", MIB, "ask in smaller steps");

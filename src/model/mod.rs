@@ -2,10 +2,12 @@
 
 pub mod access;
 pub mod address;
+pub mod approval;
 pub mod bm25;
 pub mod budget;
 pub mod chunks;
 pub mod cybo;
+pub mod diff;
 pub mod duration;
 pub mod event;
 pub mod file_content;

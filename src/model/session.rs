@@ -12,9 +12,9 @@ use std::time::Duration;
 use clap::ValueEnum;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use strum::{EnumString, IntoStaticStr};
 
+use super::approval::{PendingApproval, Reply, StandingApproval};
 use super::budget::{Budget, Spending};
 use super::cybo::ModelChoice;
 use super::event::{Event, RolloverReason, TokenUsage, TurnOutcome};
@@ -80,6 +80,12 @@ pub struct Session {
     pub approvals: Vec<PendingApproval>,
     /// Whether the user allowed each request that was decided in the running turn, by request id.
     pub decisions: BTreeMap<String, bool>,
+    /// What the user has said along with some of those decisions.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub replies: BTreeMap<String, Reply>,
+    /// The kinds of request that the user has allowed for the rest of the session.
+    #[serde(default)]
+    pub standing_approvals: Vec<StandingApproval>,
     /// The agent's own conversation, once the agent has reported its id.
     pub conversation: Option<NativeConversation>,
     /// The total cost of all turns, or `None` if no agent has reported a cost.
@@ -188,14 +194,6 @@ pub enum ApprovalPolicy {
     AllowAll,
 }
 
-/// A tool call that the user has yet to allow or deny.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct PendingApproval {
-    pub id: String,
-    pub tool: String,
-    pub input: Value,
-}
-
 /// An agent's own conversation. Only the same agent can resume it, and only on the worker and in
 /// the folder where it began.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -277,6 +275,8 @@ impl Session {
             workspace: None,
             approvals: Vec::new(),
             decisions: BTreeMap::new(),
+            replies: BTreeMap::new(),
+            standing_approvals: Vec::new(),
             conversation: None,
             cost_usd: None,
             token_count: 0,
@@ -303,9 +303,12 @@ impl Session {
                     input: input.clone(),
                 });
             }
-            Event::Decision { id, is_allowed } => {
+            Event::Decision { id, is_allowed, reply, .. } => {
                 self.approvals.retain(|approval| approval.id != *id);
                 self.decisions.insert(id.clone(), *is_allowed);
+                if !reply.is_empty() {
+                    self.replies.insert(id.clone(), reply.clone());
+                }
             }
             Event::Rollover { agent, .. } => {
                 self.approvals.clear();
@@ -328,6 +331,7 @@ impl Session {
             | Event::ToolCall { .. }
             | Event::ToolResult { .. }
             | Event::Notice { .. }
+            | Event::Report { .. }
             | Event::Unknown(_) => {}
         }
     }
@@ -370,6 +374,7 @@ impl Session {
     fn apply_turn_end(&mut self, outcome: &TurnOutcome) {
         self.approvals.clear();
         self.decisions.clear();
+        self.replies.clear();
         let previous_settings = self.settings_before_turn.take();
         if let Some(previous_settings) = previous_settings
             && *outcome == TurnOutcome::Cancelled
@@ -442,6 +447,8 @@ impl Session {
             (SessionStatus::Ended, None) => "ended",
             (SessionStatus::Ended, Some(TurnOutcome::Completed)) => "completed",
             (_, Some(TurnOutcome::Failed { .. } | TurnOutcome::Unknown(_))) => "failed",
+            (_, Some(TurnOutcome::Paused { .. })) => "paused",
+            (_, Some(TurnOutcome::Unresolved { .. })) => "unresolved",
             (_, Some(TurnOutcome::Cancelled)) => "stopped",
             (_, Some(TurnOutcome::Interrupted)) => "interrupted",
             (_, Some(TurnOutcome::UsageLimited { .. })) => "usage limit",

@@ -1,5 +1,5 @@
-//! Does the store's periodic work, which is to delete expired rows and to end the turns whose
-//! leases have expired. A lease is a process's temporary right to run a turn.
+//! Does the store's periodic work, which is to deliver notifications, delete expired rows, and end
+//! the turns whose leases have expired. A lease is a process's temporary right to run a turn.
 //!
 //! A server does this work, and so does a worker on the embedded store. No operation depends on it
 //! for a correct result, because each operation ignores rows that have expired. Forgotten notes and
@@ -9,6 +9,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use super::notify::outbox;
 use super::{OpContext, apis, memory, now_micros, sessions};
 use crate::error::Result;
 use crate::model::access::Principal;
@@ -22,8 +23,15 @@ const WORKER_RETENTION_PERIOD: Duration = Duration::from_secs(30 * 24 * 60 * 60)
 
 /// Does the periodic work now, and then at intervals for as long as the process runs.
 pub async fn run_periodically(store: Store) -> Infallible {
+    tokio::select! {
+        never = clean_up_periodically(&store) => never,
+        never = outbox::deliver_continuously(&store) => never,
+    }
+}
+
+async fn clean_up_periodically(store: &Store) -> Infallible {
     loop {
-        if let Err(error) = run_once(&store).await {
+        if let Err(error) = run_once(store).await {
             tracing::warn!("housekeeping failed, and will be tried again: {}", error.message);
         }
         tokio::time::sleep(INTERVAL).await;

@@ -15,6 +15,7 @@ pub mod housekeeping;
 pub mod instructions;
 pub mod mcp_servers;
 pub mod memory;
+pub mod notify;
 pub mod registry;
 pub mod release;
 pub mod roles;

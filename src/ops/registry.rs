@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::accounts::{tokens, users};
 use super::{
-    Op, apis, cybos, dump, files, health, instructions, mcp_servers, memory, release, roles, run,
-    sessions, skills, tunnels, workers, workspace,
+    Op, apis, cybos, dump, files, health, instructions, mcp_servers, memory, notify, release,
+    roles, run, sessions, skills, tunnels, workers, workspace,
 };
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
@@ -73,8 +73,12 @@ pub const HANDLERS: &[OpHandler] = &[
     handler::<memory::Remember>(),
     handler::<memory::RememberAll>(),
     handler::<memory::RestoreMemory>(),
+    handler::<notify::GetNotifyTarget>(),
+    handler::<notify::SetNotifyTarget>(),
+    handler::<notify::TestNotifyTarget>(),
     handler::<release::AwaitRelease>(),
     handler::<roles::AssignRole>(),
+    handler::<roles::CountRoleUses>(),
     handler::<roles::CreateRole>(),
     handler::<roles::RemoveRole>(),
     handler::<roles::EditRole>(),
@@ -86,6 +90,11 @@ pub const HANDLERS: &[OpHandler] = &[
     handler::<sessions::SetWorkFolder>(),
     handler::<sessions::ClaimTurn>(),
     handler::<sessions::DecideApproval>(),
+    handler::<sessions::ClearStandingApprovals>(),
+    handler::<sessions::CountWaitingSessions>(),
+    handler::<sessions::ListOpenPrompts>(),
+    handler::<sessions::MergeWorktree>(),
+    handler::<sessions::WithdrawTurn>(),
     handler::<sessions::GetDiff>(),
     handler::<sessions::GetSession>(),
     handler::<sessions::ListSessions>(),
@@ -122,12 +131,14 @@ pub const HANDLERS: &[OpHandler] = &[
     handler::<workers::PollAssignments>(),
     handler::<workers::UpdateCapabilities>(),
     handler::<workers::ListWorkers>(),
+    handler::<workers::RemoveWorker>(),
     handler::<workers::RegisterWorker>(),
     handler::<workers::MarkWorkerOffline>(),
     handler::<workspace::GetBriefing>(),
     handler::<workspace::ListUnmergedWorkspaces>(),
     handler::<workspace::GetSharers>(),
     handler::<workspace::GetWorkspace>(),
+    handler::<workspace::ListProjects>(),
     handler::<workspace::ListWorkspaces>(),
     handler::<workspace::MergeWorkspace>(),
     handler::<workspace::ShareWorkspace>(),

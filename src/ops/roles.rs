@@ -143,6 +143,26 @@ impl Op for ListRoles {
     }
 }
 
+/// An operation that returns the numbers of workspaces, MCP servers and tokens that have a role,
+/// among all users.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CountRoleUses {
+    pub name: Name,
+}
+
+impl Op for CountRoleUses {
+    const NAME: &'static str = "roles/count-uses";
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
+    type Output = (i64, i64, i64);
+
+    async fn run(self, cx: &OpContext<'_>) -> Result<Self::Output> {
+        let sql = "SELECT (SELECT COUNT(*) FROM assigned_roles WHERE role = $1),
+                          (SELECT COUNT(*) FROM mcp_servers WHERE role = $1),
+                          (SELECT COUNT(*) FROM tokens WHERE role = $1)";
+        Ok(sqlx::query_as(sql).bind(self.name.as_str()).fetch_one(cx.store.read_pool()).await?)
+    }
+}
+
 /// An operation that deletes a role and returns the number of workspaces it was assigned to.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RemoveRole {

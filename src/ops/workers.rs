@@ -22,7 +22,7 @@ use super::sessions::txn::SessionTxn;
 use super::sessions::{MaintenanceJob, maintenance_table, table};
 pub use super::worker_table::WorkerEpoch;
 use super::{Op, OpContext, worker_table};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::ids::{InstanceId, WorkerId};
 use crate::model::session::Session;
@@ -328,6 +328,41 @@ fn should_record_heartbeat(
 ) -> bool {
     let time_left = live_until.saturating_duration_since(now);
     time_left < lease_length * 3 / 4
+}
+
+/// Takes a worker that is not running off the list. It is listed again if it is started again.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RemoveWorker {
+    /// The worker's id or name. All stopped workers with that name are removed.
+    pub worker: String,
+}
+
+impl Op for RemoveWorker {
+    const NAME: &'static str = "workers/remove";
+    const ACCESS: AccessLevel = AccessLevel::Account;
+    type Output = ();
+
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
+        let mut db = cx.store.write().await?;
+        let mut workers = worker_table::list(&mut db, cx).await?;
+        workers.retain(|worker| {
+            [worker.info.id.as_str(), &worker.info.name].contains(&self.worker.as_str())
+        });
+        if workers.is_empty() {
+            return Err(Error::not_found(format!("you have no worker `{}`", self.worker))
+                .hint("run `cyborgy worker list`"));
+        }
+        workers.retain(|worker| !worker.is_live);
+        if workers.is_empty() {
+            return Err(Error::conflict("that worker is running")
+                .hint("run `cyborgy worker stop` there first"));
+        }
+        for worker in &workers {
+            let delete = sqlx::query("DELETE FROM workers WHERE owner = $1 AND id = $2");
+            delete.bind(cx.user).bind(&worker.info.id).execute(&mut *db).await?;
+        }
+        Ok(db.commit().await?)
+    }
 }
 
 /// Lists the user's workers, including those that are offline.

@@ -133,6 +133,7 @@ impl HandoverBuilder {
             | Event::TurnStarted { .. }
             | Event::File { .. }
             | Event::Pipeline { .. }
+            | Event::Report { .. }
             | Event::Stage { .. }
             | Event::Conversation { .. }
             | Event::Thinking { .. }

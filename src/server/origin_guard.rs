@@ -23,8 +23,8 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
 /// The content security policy. It ends with `form-action`, so that origins can be appended to that
 /// directive.
 const BASE_CSP: &str = "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; \
-                        connect-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action \
-                        'self'";
+                        manifest-src 'self'; connect-src 'self'; frame-ancestors 'none'; \
+                        base-uri 'none'; form-action 'self'";
 
 /// The addresses at which the server accepts requests, and the policy that it sends to browsers.
 pub struct OriginGuard {

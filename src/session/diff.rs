@@ -1,5 +1,6 @@
 //! Makes the Git diff of what a session has changed, and chooses the commit to compare with.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fmt::Write;
 use std::os::unix::fs::MetadataExt;
@@ -7,16 +8,28 @@ use std::path::Path;
 
 use jiff::Timestamp;
 
+use super::recorder::Recorder;
+use crate::client::AppContext;
 use crate::error::Result;
+use crate::model::diff::{self, FileDiff};
+use crate::model::mask::Secrets;
 use crate::model::session::{self, Session};
 use crate::model::{limits, text};
+use crate::ops::sessions::SaveDiff;
 use crate::sys::env::Env;
 use crate::sys::fs;
 use crate::sys::git::{GitRunner, Repository};
 
-const MAX_DIFF_BYTES: usize = 512 << 10;
-/// The size up to which the content of an untracked file is shown.
-const MAX_NEW_FILE_BYTES: u64 = 64 << 10;
+/// The size of the content that is stored for all files together, and for one file. Any other file
+/// is listed with its counts.
+const MAX_CONTENT_BYTES: usize = 4 << 20;
+const MAX_FILE_BYTES: usize = 1 << 20;
+/// The size of Git's output that is read.
+const MAX_READ_BYTES: u64 = 32 << 20;
+/// The size of the list of files, after which further ones are only counted.
+const MAX_LIST_BYTES: usize = 2 << 20;
+/// The size of the untracked files whose lines are counted.
+const MAX_COUNTED_BYTES: u64 = 256 << 20;
 
 /// The changes in a session's work tree.
 pub struct Changes {
@@ -80,66 +93,136 @@ pub async fn since_base_commit(env: &Env, session: &Session) -> Result<Option<Ch
         "-c",
         "core.quotePath=false",
         "-c",
-        "core.bigFileThreshold=1m",
+        "core.bigFileThreshold=32m",
         "diff-index",
+        "-z",
+        "--numstat",
         "--patch",
         "--find-renames",
         "--ignore-submodules=dirty",
         &base,
         "--",
     ];
-    // Twice as much is read as is shown, so that no secret is cut in two before it is masked.
-    let max_read_bytes = 2 * MAX_DIFF_BYTES as u64;
     // The end of every turn waits for these commands, so they run at the same time.
     let (tracked_changes, untracked_files, head_commit) = tokio::try_join!(
-        git.run_limited(&args, max_read_bytes),
+        git.run_limited(&args, MAX_READ_BYTES),
         git.paths(&["ls-files", "-z", "--others", "--exclude-standard"]),
         head_or_empty_tree(&git),
     )?;
 
-    let mut patch = String::from_utf8_lossy(&tracked_changes).into_owned();
+    let mut files = tracked_files(&tracked_changes);
+    let mut reader =
+        NewFileReader { content_room: MAX_CONTENT_BYTES, count_room: MAX_COUNTED_BYTES };
     for name in untracked_files {
-        if patch.len() > MAX_DIFF_BYTES {
-            break;
-        }
-        patch.extend(new_file_patch(&repository.root, name.as_os_str(), session.created_at));
+        files.extend(reader.read(&repository.root, name.as_os_str(), session.created_at));
     }
-
-    env.secrets().mask(&mut patch);
-    if patch.len() > MAX_DIFF_BYTES {
-        patch.truncate(patch.floor_char_boundary(MAX_DIFF_BYTES));
-        patch.push_str("\n\\ The rest is too long to show. Run `git diff` in the folder.\n");
-    }
-    // NUL is replaced because PostgreSQL cannot store it in text.
-    Ok(Some(Changes { patch: patch.replace('\0', "\u{fffd}"), head_commit }))
+    Ok(Some(Changes { patch: fit_into_store(files, &env.secrets()), head_commit }))
 }
 
-/// Returns the patch that adds an untracked file, or `None` if the file is older than the session.
-///
-/// An older file is not the session's work, and may be private. If the session has only moved
-/// such a file, the patch has the file's name but not its content.
-fn new_file_patch(root: &Path, name: &OsStr, session_start: Timestamp) -> Option<String> {
-    let path = root.join(name);
-    let metadata = path.symlink_metadata().ok()?;
-    let session_start = (session_start.as_second(), session_start.subsec_nanosecond().into());
-    let was_moved_or_written = (metadata.ctime(), metadata.ctime_nsec()) >= session_start;
-    if !was_moved_or_written {
-        return None;
-    }
+/// Stores `patch` as the diff of the session that `recorder` records.
+pub async fn save(app: &AppContext, recorder: &Recorder, patch: &str) -> Result<()> {
+    let files = diff::split_by_file(patch).into_iter().map(str::to_owned).collect();
+    let diff = fit_into_store(files, &app.env.secrets());
+    recorder.wait_until_open().await?;
+    app.call(SaveDiff { lease: recorder.lease().clone(), diff, head_commit: None }).await
+}
 
-    let was_written = (metadata.mtime(), metadata.mtime_nsec()) >= session_start;
-    let is_shown = was_written && metadata.is_file() && metadata.len() <= MAX_NEW_FILE_BYTES;
-    let content =
-        if is_shown { fs::read_text(&path, limits::CONFIG_FILE_BYTES).ok() } else { None };
-
-    let name = text::one_line(&name.to_string_lossy());
-    let mut patch = format!("diff --git a/{name} b/{name}\nnew file mode {:o}\n", metadata.mode());
-    match content {
-        Some(content) => {
-            let _ = writeln!(patch, "@@ -0,0 +1,{} @@", content.lines().count());
-            patch.extend(content.lines().map(|line| format!("+{line}\n")));
+/// Returns a diff as it is stored: masked, and without the content of its largest files if need be.
+fn fit_into_store(mut files: Vec<String>, secrets: &Secrets) -> String {
+    let mut smallest_first: Vec<_> = files.iter_mut().collect();
+    smallest_first.sort_by_key(|text| text.len());
+    let mut room = MAX_CONTENT_BYTES;
+    for text in smallest_first {
+        if text.len() <= room.min(MAX_FILE_BYTES) {
+            room -= text.len();
+        } else {
+            let file = FileDiff::parse(text);
+            *text = diff::omitted_file(&file.path, file.added_count, file.removed_count);
         }
-        None => patch.push_str("Not shown: the file is large, binary, or older than the session\n"),
     }
-    Some(patch)
+
+    let mut patch = String::new();
+    for (index, text) in files.iter().enumerate() {
+        if patch.len() + text.len() > MAX_CONTENT_BYTES + MAX_LIST_BYTES {
+            let others = text::plural(files.len() - index, "more file");
+            patch += &diff::omitted_file(&format!("({others})"), 0, 0);
+            break;
+        }
+        patch += text;
+    }
+    secrets.mask(&mut patch);
+    // NUL is replaced because PostgreSQL cannot store it in text.
+    patch.replace('\0', "\u{fffd}")
+}
+
+/// Returns the text for each file in the output of `git diff -z --numstat --patch`. If that output
+/// was cut, the files that it lacks still get their counts.
+fn tracked_files(output: &[u8]) -> Vec<String> {
+    let is_cut = output.len() as u64 >= MAX_READ_BYTES;
+    let output = String::from_utf8_lossy(output);
+    let (counts, patch) = output.split_once("\0\0").unwrap_or((&output, ""));
+    let mut files: Vec<_> = diff::split_by_file(patch).into_iter().map(str::to_owned).collect();
+    if !is_cut {
+        return files;
+    }
+    files.pop();
+    let whole_paths: BTreeSet<_> = files.iter().map(|text| FileDiff::parse(text).path).collect();
+    let mut fields = counts.split('\0');
+    while let Some(entry) = fields.next() {
+        let [added, removed, path] = entry.splitn(3, '\t').collect::<Vec<_>>()[..] else {
+            continue;
+        };
+        // The old and the new name of a renamed file follow as fields of their own.
+        let path = if path.is_empty() { fields.nth(1).unwrap_or_default() } else { path };
+        if !whole_paths.contains(path) {
+            let [added, removed] = [added, removed].map(|count| count.parse().unwrap_or(0));
+            files.push(diff::omitted_file(&text::one_line(path), added, removed));
+        }
+    }
+    files
+}
+
+/// Reads untracked files, within limits for all of them together.
+struct NewFileReader {
+    content_room: usize,
+    count_room: u64,
+}
+
+impl NewFileReader {
+    /// Returns the patch that adds an untracked file, or `None` if the file is older than the session.
+    ///
+    /// An older file is not the session's work, and may be private. If the session has only moved
+    /// such a file, the patch has the file's name but not its content.
+    fn read(&mut self, root: &Path, name: &OsStr, session_start: Timestamp) -> Option<String> {
+        let path = root.join(name);
+        let metadata = path.symlink_metadata().ok()?;
+        let session_start = (session_start.as_second(), session_start.subsec_nanosecond().into());
+        let was_moved_or_written = (metadata.ctime(), metadata.ctime_nsec()) >= session_start;
+        if !was_moved_or_written {
+            return None;
+        }
+
+        let was_written = (metadata.mtime(), metadata.mtime_nsec()) >= session_start;
+        let mut content = None;
+        if was_written && metadata.is_file() && metadata.len() <= self.count_room {
+            self.count_room -= metadata.len();
+            content = fs::read_text(&path, limits::COUNTED_FILE_BYTES).ok();
+        }
+        let name = text::one_line(&name.to_string_lossy());
+        let mut patch =
+            format!("diff --git a/{name} b/{name}\nnew file mode {:o}\n", metadata.mode());
+        let Some(content) = content else {
+            return Some(
+                patch + "Not shown: the file is very large, binary, or older than the session\n",
+            );
+        };
+        let line_count = content.lines().count();
+        if content.len() > self.content_room.min(MAX_FILE_BYTES) {
+            return Some(diff::omitted_file(&name, line_count, 0));
+        }
+        self.content_room -= content.len();
+        let _ = writeln!(patch, "@@ -0,0 +1,{line_count} @@");
+        patch.extend(content.lines().map(|line| format!("+{line}\n")));
+        Some(patch)
+    }
 }

@@ -8,6 +8,7 @@
 mod agent;
 mod diff;
 mod history;
+mod merge;
 mod pump;
 mod recorder;
 mod recovery;
@@ -22,7 +23,9 @@ mod worktree;
 mod worktree_setup;
 
 pub use self::agent::AgentConfig;
+pub use self::diff::save as save_diff;
 pub use self::history::StoredSession;
+pub use self::merge::merge;
 pub use self::pump::{TurnCommand, TurnObserver};
 pub use self::recorder::Recorder;
 pub use self::repeats::DEFAULT_MAX_REPEATS;

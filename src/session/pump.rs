@@ -10,10 +10,10 @@ use super::recovery::Attempt;
 use super::repeats::RepeatCounter;
 use crate::agent::Conversation;
 use crate::error::Result;
+use crate::model::approval::{Decision, PendingApproval};
 use crate::model::budget::{Budget, Spending};
 use crate::model::event::{Event, TokenUsage, TurnOutcome};
 use crate::model::limits::Limit;
-use crate::model::session::PendingApproval;
 use crate::model::{duration, limits};
 use crate::sandbox::Sandbox;
 
@@ -29,7 +29,7 @@ pub trait TurnObserver {
     /// Responds to an approval request that [`Self::on_event`] has just received. Returns `None` if
     /// the decision will come later, from [`Self::next_command`]. By default, it denies the request.
     async fn on_approval_request(&mut self, request: PendingApproval) -> Option<TurnCommand> {
-        Some(TurnCommand::Decide { request_id: request.id, is_allowed: false })
+        Some(TurnCommand::Decide { request_id: request.id, decision: Decision::plain(false) })
     }
 
     /// Waits for the next command. The future is dropped whenever an event arrives first, so it
@@ -49,7 +49,7 @@ pub enum TurnCommand {
     /// Allows or denies the approval request with this id.
     Decide {
         request_id: String,
-        is_allowed: bool,
+        decision: Decision,
     },
 }
 
@@ -168,9 +168,9 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
                 self.result.attempt.was_aborted = true;
                 self.conversation.cancel();
             }
-            TurnCommand::Decide { request_id, is_allowed } => {
-                self.result.was_denied |= !is_allowed;
-                self.conversation.answer_approval(&request_id, is_allowed);
+            TurnCommand::Decide { request_id, decision } => {
+                self.result.was_denied |= !decision.is_allowed;
+                self.conversation.answer_approval(&request_id, &decision);
             }
         }
     }
@@ -259,7 +259,10 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
         let PendingApproval { id, tool, input } = request.clone();
         let event = Event::ApprovalRequest { id, tool, input };
         if self.options.stores_approvals && event.approx_bytes() > SIZE_LIMIT.max {
-            self.apply(TurnCommand::Decide { request_id: request.id, is_allowed: false });
+            self.apply(TurnCommand::Decide {
+                request_id: request.id,
+                decision: Decision::plain(false),
+            });
             let text = format!("a request was denied, as it is too large to show: {SIZE_LIMIT}");
             return self.observer.on_event(&Event::Notice { text }).await;
         }

@@ -98,6 +98,8 @@ impl RecoveryPolicy {
             | TurnOutcome::UsageLimited { .. }
             | TurnOutcome::OverBudget { .. }
             | TurnOutcome::NotSignedIn { .. }
+            | TurnOutcome::Paused { .. }
+            | TurnOutcome::Unresolved { .. }
             | TurnOutcome::Unknown(_) => NextStep::Finish,
         }
     }

@@ -19,7 +19,7 @@ use crate::launch::LaunchMode;
 use crate::model::budget::{Budget, Spending};
 use crate::model::cybo::ModelChoice;
 use crate::model::event::{Event, RolloverReason, TurnOutcome};
-use crate::model::session::ConversationStart;
+use crate::model::session::{ApprovalPolicy, ConversationStart};
 use crate::sandbox::{LOGIN_HINT, ProtectedFiles, Sandbox};
 
 /// Runs the turns of one conversation, one after the other.
@@ -96,6 +96,7 @@ impl Runner {
             working_dir: app.env.cwd()?.to_owned(),
             model: settings.model.clone(),
             approval: settings.approval_policy,
+            can_ask_user: settings.approval_policy == ApprovalPolicy::Ask,
             ..DriverOptions::default()
         };
         let config = AgentConfig {

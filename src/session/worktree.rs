@@ -37,6 +37,10 @@ impl<'a> Worktree<'a> {
         Self { env: &app.env, path, branch }
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// Creates the worktree from the `HEAD` of `source` and sets it up, unless it already exists.
     /// Returns notices for the user. `setup_command` takes the place of the one in Git's config.
     pub async fn create(&self, source: &Path, setup_command: Option<&str>) -> Result<Vec<String>> {

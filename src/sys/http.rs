@@ -7,9 +7,10 @@ use std::time::Duration;
 use reqwest::header::HeaderValue;
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, ClientBuilder, Response};
+use url::Url;
 
-use crate::error::{Error, Result};
-use crate::model::address::ServerAddress;
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::address::{self, ServerAddress};
 use crate::model::limits::Limit;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -42,6 +43,24 @@ pub fn client_for(address: &ServerAddress) -> Result<Client> {
     if address.is_loopback() {
         builder = builder.no_proxy();
     }
+    builder.redirect(Policy::none()).build().map_err(request_error)
+}
+
+/// Builds a client for the host of `url`, and fails unless all its addresses are public.
+///
+/// The client connects only to the addresses that were checked, with no proxy and no redirect.
+pub async fn public_client_for(url: &Url) -> Result<Client> {
+    let host = url.host_str().unwrap_or_default();
+    let lookup =
+        tokio::net::lookup_host(format!("{host}:{}", url.port_or_known_default().unwrap_or(0)));
+    let not_found = |error| Error::failed(format!("cannot find {host}: {error}"));
+    let addresses: Vec<_> = lookup.await.map_err(not_found)?.collect();
+    if !addresses.iter().all(|socket| address::is_public_ip(socket.ip())) {
+        let message =
+            format!("{host} is a private address, which only an owner may have the server call");
+        return Err(Error::new(ErrorKind::Forbidden, message));
+    }
+    let builder = with_root_certs(base_builder()).no_proxy().resolve_to_addrs(host, &addresses);
     builder.redirect(Policy::none()).build().map_err(request_error)
 }
 

@@ -6,7 +6,7 @@ use super::context::WorkerContext;
 use crate::client::Backoff;
 use crate::error::{ErrorKind, Result};
 use crate::ops::sessions::{FinishMaintenance, MaintenanceJob, MaintenanceReport, MaintenanceTask};
-use crate::session::Worktree;
+use crate::session::{self, Worktree};
 
 /// Runs `job`. If the worker stops first, the task stays assigned, and the next worker repeats it.
 pub async fn run(worker: &WorkerContext, job: MaintenanceJob) {
@@ -46,6 +46,12 @@ async fn perform(worker: &WorkerContext, job: &MaintenanceJob) -> Result<Mainten
         MaintenanceTask::RemoveWorktree { source_folder, force } => {
             let worktree = Worktree::for_session(&worker.app, &job.session);
             report.notices = worktree.remove(Path::new(source_folder), *force).await?;
+        }
+        MaintenanceTask::Merge { source_folder, message } => {
+            let worktree = Worktree::for_session(&worker.app, &job.session);
+            let source = Path::new(source_folder);
+            let outcome = session::merge(&worker.app.env, worktree.path(), source, message).await?;
+            report.merge = Some(outcome);
         }
     }
     Ok(report)

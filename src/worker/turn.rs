@@ -10,9 +10,9 @@ use tokio::sync::{Notify, watch};
 
 use super::context::WorkerContext;
 use crate::error::{Error, Result};
+use crate::model::approval::{Decision, PendingApproval};
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::ids::SessionId;
-use crate::model::session::PendingApproval;
 use crate::ops::sessions::ClaimedTurn;
 use crate::ops::workers::{Assignment, WorkerAssignments};
 use crate::session::{Recorder, Runner, StoredSession, TurnCommand, TurnObserver, WorkFolder};
@@ -163,7 +163,9 @@ impl<'a> StoreObserver<'a> {
         }
         let mut decisions = assignment.decisions.iter();
         let (id, is_allowed) = decisions.find(|(id, _)| !self.decided_requests.contains(*id))?;
-        Some(TurnCommand::Decide { request_id: id.clone(), is_allowed: *is_allowed })
+        let reply = assignment.replies.get(id).cloned().unwrap_or_default();
+        let decision = Decision { is_allowed: *is_allowed, reply };
+        Some(TurnCommand::Decide { request_id: id.clone(), decision })
     }
 
     fn find_own_assignment<'b>(

@@ -8,7 +8,9 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection};
 use sqlx::{AssertSqlSafe, Connection};
 
 /// The tables that are not exported, each with the reason.
-const LEFT_OUT: [(&str, &str); 17] = [
+const LEFT_OUT: [(&str, &str); 19] = [
+    ("notify_targets", "a copy must not notify, and a target is sealed with this store's key"),
+    ("outbox", "a notification is about a turn of the original store"),
     ("approvals", "a request expires with its turn, and no turn runs in a copy"),
     ("maintenance", "a task is for a worker of the original store"),
     ("api_calls", "the log of calls stays on the server that made them"),

@@ -6,14 +6,14 @@ use rig::{PASSWORD, Server, WebSession, World};
 use serde_json::json;
 
 /// Invites a member. Returns a machine on which they are logged in, and their signed-in browser.
-fn add_member(server: &Server, name: &str) -> (World, WebSession) {
+pub fn add_member(server: &Server, name: &str) -> (World, WebSession) {
     let world = World::with_local_store().with_scripted_claude();
     let browser = server.add_member(name, &world);
     (world, browser)
 }
 
 /// Gives the server's owner a password, and returns their signed-in browser.
-fn sign_in_as_owner(server: &Server) -> WebSession {
+pub fn sign_in_as_owner(server: &Server) -> WebSession {
     let link = server.world.run_ok("cyborgy users reset owner");
     WebSession::accept_invite(&link)
 }

@@ -5,6 +5,7 @@
 
 mod api_documents;
 mod api_inputs;
+mod approvals;
 mod budgets;
 mod checkpoints;
 mod checks;
@@ -21,6 +22,7 @@ mod git;
 mod history;
 mod manual;
 mod mcp_servers;
+mod merges;
 mod postgres;
 mod postgres_network;
 mod probes;
@@ -46,6 +48,7 @@ mod team;
 mod verified_runs;
 mod warm_agents;
 mod web;
+mod web_jobs;
 mod worktrees;
 
 use rig::{MockModel, RunExt, World};

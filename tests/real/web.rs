@@ -23,8 +23,8 @@ const CONTROL_KEY: char = '\u{e009}';
 /// The character that WebDriver sends as the Enter key.
 const ENTER_KEY: char = '\u{e007}';
 
-const DESKTOP_WIDTH_PX: u32 = 1280;
-const PHONE_WIDTH_PX: u32 = 390;
+pub const DESKTOP_WIDTH_PX: u32 = 1280;
+pub const PHONE_WIDTH_PX: u32 = 390;
 
 /// Starts Chromium, and signs it in to `server` as the owner.
 pub fn signed_in_browser(server: &mut Server) -> Chromium {
@@ -311,6 +311,12 @@ fn seed_all_pages(
     vec![
         ("session", format!("/sessions/{session_id}")),
         ("changes", format!("/sessions/{session_id}/changes")),
+        ("comment", format!("/sessions/{session_id}/changes?file=src/limit.rs&line=2")),
+        ("details", format!("/sessions/{session_id}#about")),
+        ("select", "/?select=true".to_owned()),
+        ("project", "/project?id=github.com/acme/api".to_owned()),
+        ("api", "/apis/billing".to_owned()),
+        ("run-changes", format!("/sessions/{run_id}/changes")),
         ("run", format!("/sessions/{run_id}")),
         ("image", format!("/files/{}", file_ids[0])),
         ("text", format!("/files/{}", file_ids[1])),
@@ -552,8 +558,18 @@ fn every_page_is_accessible_lightweight_and_fits_in_both_themes_and_widths() {
     };
 
     // While there is no data, each of these pages suggests a command to run.
-    let list_paths =
-        ["", "sessions/new", "pipelines", "workers", "memory", "skills", "roles", "cybos", "apis"];
+    let list_paths = [
+        "",
+        "sessions/new",
+        "projects",
+        "pipelines",
+        "workers",
+        "memory",
+        "skills",
+        "roles",
+        "cybos",
+        "apis",
+    ];
     for path in list_paths {
         check_page(&format!("empty-{}", page_name(path)), &format!("/{path}"));
         chromium.wait_for_text(".empty pre", "cyborgy ");
@@ -565,7 +581,7 @@ fn every_page_is_accessible_lightweight_and_fits_in_both_themes_and_widths() {
     }
 
     register_fake_worker(&server, &world);
-    for path in list_paths.iter().chain(&["tokens", "users", "device", "missing"]) {
+    for path in list_paths.iter().chain(&["tokens", "users", "account", "device", "missing"]) {
         check_page(&page_name(path), &format!("/{path}"));
     }
     assert_fake_worker_is_shown(&server, &chromium);

@@ -25,6 +25,7 @@ use self::transport::{StdioTransport, TransportEvent};
 use super::options::DriverOptions;
 use super::protocol::{MockProtocol, Protocol, ProtocolAction};
 use crate::error::Result;
+use crate::model::approval::Decision;
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::mask::{EventMasker, Secrets};
 use crate::model::session::ApprovalPolicy;
@@ -74,6 +75,9 @@ struct Turn {
     unsent_prompt: Option<String>,
     /// The agent's unanswered approval requests, keyed by the id that the caller was given.
     pending_approvals: BTreeMap<String, Value>,
+    /// The user's reasons for denials that the protocol could not carry. They are sent as a further
+    /// prompt of this turn, as soon as the agent can take one.
+    unsent_reasons: Vec<String>,
     /// The time at which the agent is killed. This is set when the turn is cancelled.
     cancel_deadline: Option<Instant>,
     /// The agent's latest piece of text, or an empty string if it has called a tool since then.
@@ -219,10 +223,13 @@ impl Conversation {
 
     /// Allows or denies the [`Event::ApprovalRequest`] that has this `id`. Only the first decision
     /// on each request counts.
-    pub fn answer_approval(&mut self, id: &str, allow: bool) {
+    pub fn answer_approval(&mut self, id: &str, decision: &Decision) {
         let Some(turn) = &mut self.turn else { return };
         let Some(request) = turn.pending_approvals.remove(id) else { return };
-        let actions = self.protocol.answer_approval(&request, allow);
+        let actions = self.protocol.answer_with_reply(&request, decision).unwrap_or_else(|| {
+            turn.unsent_reasons.extend(decision.reply.reason.clone());
+            self.protocol.answer_approval(&request, decision.is_allowed)
+        });
         self.apply_actions(actions);
     }
 
@@ -300,7 +307,7 @@ impl Conversation {
                     self.state = AgentState::Ready;
                     self.flush_prompt();
                 }
-                ProtocolAction::EndTurn(outcome) => self.end_turn(outcome),
+                ProtocolAction::EndTurn(outcome) => self.end_turn_or_send_reasons(outcome),
                 ProtocolAction::Abort(outcome) => {
                     // Dropping the transport kills the agent.
                     self.transport = None;
@@ -360,6 +367,16 @@ impl Conversation {
         }
         let masked_events = self.masker.push(event);
         self.pending_events.extend(masked_events);
+    }
+
+    fn end_turn_or_send_reasons(&mut self, outcome: TurnOutcome) {
+        let turn = self.turn.as_mut().filter(|turn| !turn.is_cancelled());
+        let Some(turn) = turn.filter(|turn| !turn.unsent_reasons.is_empty()) else {
+            return self.end_turn(outcome);
+        };
+        let reasons = std::mem::take(&mut turn.unsent_reasons).join("\n");
+        turn.unsent_prompt = Some(format!("I denied your request, for this reason: {reasons}"));
+        self.flush_prompt();
     }
 
     /// Ends the current turn, if there is one, and emits its [`Event::TurnEnded`].

@@ -22,6 +22,7 @@ pub use self::mock::MockProtocol;
 pub use self::pi_rpc::PiRpc;
 pub use self::stream_json::StreamJson;
 use super::probe::array_items;
+use crate::model::approval::Decision;
 use crate::model::event::{Event, TokenUsage, TurnOutcome};
 
 /// The client's side of an agent's protocol.
@@ -40,6 +41,16 @@ pub trait Protocol: Send {
 
     /// Allows or denies the `request` of an earlier [`ProtocolAction::RequestApproval`].
     fn answer_approval(&mut self, request: &Value, allow: bool) -> Vec<ProtocolAction>;
+
+    /// Does the same, and passes on the user's reply. Returns `None`, and answers nothing, if the
+    /// protocol has no place for a reply.
+    fn answer_with_reply(
+        &mut self,
+        _request: &Value,
+        _decision: &Decision,
+    ) -> Option<Vec<ProtocolAction>> {
+        None
+    }
 
     /// Asks the agent to stop the running turn.
     fn cancel(&mut self) -> Vec<ProtocolAction>;

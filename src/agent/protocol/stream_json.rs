@@ -12,6 +12,7 @@ use super::{
 };
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::array_items;
+use crate::model::approval::Decision;
 use crate::model::event::{TokenUsage, TurnOutcome};
 
 /// The id of the control request that asks for the conversation's cost.
@@ -247,16 +248,15 @@ impl Protocol for StreamJson {
     }
 
     fn answer_approval(&mut self, request: &Value, allow: bool) -> Vec<ProtocolAction> {
-        let decision = if allow {
-            json!({"behavior": "allow", "updatedInput": request["request"]["input"]})
-        } else {
-            json!({"behavior": "deny", "message": DENIED_MESSAGE})
-        };
-        vec![control_response(json!({
-            "subtype": "success",
-            "request_id": request["request_id"],
-            "response": decision,
-        }))]
+        vec![permission_response(request, &Decision::plain(allow))]
+    }
+
+    fn answer_with_reply(
+        &mut self,
+        request: &Value,
+        decision: &Decision,
+    ) -> Option<Vec<ProtocolAction>> {
+        Some(vec![permission_response(request, decision)])
     }
 
     fn cancel(&mut self) -> Vec<ProtocolAction> {
@@ -284,6 +284,28 @@ fn on_control_request(message: &Value) -> ProtocolAction {
         tool: string_or_empty(&request["tool_name"]),
         input: with_details(&request["input"], details),
     }
+}
+
+fn permission_response(
+    request: &Value,
+    Decision { is_allowed, reply }: &Decision,
+) -> ProtocolAction {
+    let mut input = request["request"]["input"].clone();
+    if let Some(fields) = input.as_object_mut().filter(|_| !reply.answers.is_empty()) {
+        fields.insert("answers".to_owned(), json!(reply.answers));
+    }
+    let decision = match &reply.reason {
+        _ if *is_allowed => json!({"behavior": "allow", "updatedInput": input}),
+        Some(reason) => {
+            json!({"behavior": "deny", "message": format!("{DENIED_MESSAGE} They say: {reason}")})
+        }
+        None => json!({"behavior": "deny", "message": DENIED_MESSAGE}),
+    };
+    control_response(json!({
+        "subtype": "success",
+        "request_id": request["request_id"],
+        "response": decision,
+    }))
 }
 
 fn control_response(response: Value) -> ProtocolAction {

@@ -111,6 +111,7 @@ impl RunReporter for TerminalReporter<'_> {
             | JournalStatus::Checked
             | JournalStatus::Notice
             | JournalStatus::Success
+            | JournalStatus::Unresolved
             | JournalStatus::Failed
             | JournalStatus::Interrupted => self.ui.status(line),
             JournalStatus::ArtifactValidated | JournalStatus::Routing | JournalStatus::RunEnded => {
@@ -133,6 +134,7 @@ impl RunReporter for TerminalReporter<'_> {
             | Event::TurnStarted { .. }
             | Event::File { .. }
             | Event::Pipeline { .. }
+            | Event::Report { .. }
             | Event::Stage { .. }
             | Event::Rollover { .. }
             | Event::Decision { .. }

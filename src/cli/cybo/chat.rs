@@ -258,6 +258,8 @@ impl Chat<'_> {
             TurnOutcome::Cancelled
             | TurnOutcome::Interrupted
             | TurnOutcome::OverBudget { .. }
+            | TurnOutcome::Paused { .. }
+            | TurnOutcome::Unresolved { .. }
             | TurnOutcome::Unknown(_) => Err(error),
             TurnOutcome::Failed { .. } if outcome.has_hint() => Err(error),
             TurnOutcome::Failed { .. } if was_denied => {

@@ -15,6 +15,7 @@ mod login;
 mod mcp;
 mod memory;
 mod models;
+mod notify;
 mod project_local;
 mod roles;
 mod self_cmd;
@@ -88,6 +89,9 @@ enum Commands {
     /// Run agents on your workers, and follow and steer them
     #[command(subcommand)]
     Sessions(sessions::Command),
+    /// Be told when a session or a run needs you, finishes or fails
+    #[command(subcommand)]
+    Notify(notify::Command),
     /// Fetch the files that agents have sent you
     #[command(subcommand)]
     Files(files::Command),
@@ -248,6 +252,7 @@ pub async fn run(
         Commands::CyboSpawn(args) => return sessions::start::spawn(args, app, ui).await,
         Commands::Sessions(command) => return sessions::run(command, app, ui).await,
         Commands::Worker(command) => return worker::run(command, app, ui).await,
+        Commands::Notify(command) => notify::run(command, app, ui).await?,
         Commands::Files(command) => files::run(command, app, ui).await?,
         Commands::Apis(command) => apis::run(command, app, ui).await?,
         Commands::Tunnel(command) => tunnel::run(command, app, ui).await?,

@@ -62,7 +62,7 @@ pub async fn run(args: UsersArgs, app: &AppContext, ui: &Ui) -> Result<()> {
             print_password_link(&name, link, format, app, ui)
         }
         Command::Reset { name, format } => {
-            let link = app.call(ResetUser { name: name.clone() }).await?;
+            let link = app.call(ResetUser { name: name.clone(), refuses_removed: false }).await?;
             ui.status(format!(
                 "The password and all tokens of {name} have ended, so their workers need a new \
                  login."

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::outcome::TurnOutcome;
+use super::approval::Reply;
 use super::text;
 use crate::model::ids::FileId;
 
@@ -42,7 +43,15 @@ pub enum Event {
     /// The agent is waiting for approval to use a tool.
     ApprovalRequest { id: String, tool: String, input: Value },
     /// The user allowed or denied the approval request with this `id`.
-    Decision { id: String, is_allowed: bool },
+    Decision {
+        id: String,
+        is_allowed: bool,
+        #[serde(flatten)]
+        reply: Reply,
+        /// The name of the standing approval that was given with this decision, or has made it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        always: Option<String>,
+    },
     /// The agent reported its token usage.
     Tokens(TokenUsage),
     /// Something happened that does not end the turn, such as a retry of the agent.
@@ -53,6 +62,8 @@ pub enum Event {
     Pipeline { stages: Vec<String> },
     /// An attempt at a pipeline stage started or ended.
     Stage { name: String, state: StageState, text: String },
+    /// A pipeline run ended. `text` is its report, in Markdown.
+    Report { text: String },
     /// The turn ended. This is the last event of every turn.
     TurnEnded { outcome: TurnOutcome },
     /// An event that this release cannot read, such as one that a newer release stored. It is kept
@@ -87,6 +98,8 @@ pub enum RolloverReason {
 pub enum StageState {
     Running,
     Passed,
+    /// The stage did its work, and its status is not a success, as when a review asks for changes.
+    Unresolved,
     Failed,
 }
 
@@ -118,6 +131,7 @@ impl Event {
             | Self::Text { text }
             | Self::Thinking { text }
             | Self::Notice { text }
+            | Self::Report { text }
             | Self::ToolResult { output: text, .. } => text.len(),
             Self::ToolCall { input, .. } => input.to_string().len(),
             Self::ApprovalRequest { tool, input, .. } => tool.len() + input.to_string().len(),
@@ -154,12 +168,14 @@ impl Event {
             | Self::Text { text }
             | Self::Thinking { text }
             | Self::Notice { text }
+            | Self::Report { text }
             | Self::ToolResult { output: text, .. }
             | Self::TurnEnded {
                 outcome:
                     TurnOutcome::Failed { reason: text, .. }
                     | TurnOutcome::UsageLimited { reason: text, .. }
                     | TurnOutcome::OverBudget { reason: text }
+                    | TurnOutcome::Unresolved { reason: text }
                     | TurnOutcome::NotSignedIn { reason: text },
             } => *text = text::truncate_middle(text, max_bytes),
             Self::ToolCall { input, .. } | Self::ApprovalRequest { input, .. } => {

@@ -63,6 +63,10 @@ pub enum TurnOutcome {
     UsageLimited { reason: String, resets_at: Option<Timestamp> },
     /// The session or the run has used up its budget. The reason says which cap it has reached.
     OverBudget { reason: String },
+    /// A pipeline run stopped where the user had asked it to.
+    Paused { next_stage: String },
+    /// A pipeline run neither succeeded nor failed, for example because its work is not verified.
+    Unresolved { reason: String },
     /// The agent has no valid login.
     NotSignedIn { reason: String },
     /// An outcome that this release cannot read, such as one that a newer release stored. It is
@@ -132,6 +136,8 @@ impl fmt::Display for TurnOutcome {
             Self::Completed => f.write_str("finished"),
             Self::Failed { reason, .. } => write!(f, "failed: {reason}"),
             Self::Cancelled => f.write_str("was cancelled"),
+            Self::Paused { next_stage } => write!(f, "has paused before `{next_stage}`"),
+            Self::Unresolved { reason } => write!(f, "is unresolved: {reason}"),
             Self::Unknown(outcome) => {
                 write!(f, "ended as `{}`, which this release does not know", outcome.status)
             }

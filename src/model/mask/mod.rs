@@ -328,6 +328,7 @@ impl EventMasker {
             | Event::TurnStarted { .. }
             | Event::File { .. }
             | Event::Pipeline { .. }
+            | Event::Report { .. }
             | Event::Stage { .. }
             | Event::Rollover { .. }
             | Event::Decision { .. }
@@ -345,10 +346,12 @@ impl EventMasker {
                 TurnOutcome::Failed { reason, .. }
                 | TurnOutcome::UsageLimited { reason, .. }
                 | TurnOutcome::OverBudget { reason }
+                | TurnOutcome::Unresolved { reason }
                 | TurnOutcome::NotSignedIn { reason } => secrets.mask(reason),
                 TurnOutcome::Completed
                 | TurnOutcome::Cancelled
                 | TurnOutcome::Interrupted
+                | TurnOutcome::Paused { .. }
                 | TurnOutcome::Unknown(_) => {}
             },
         }

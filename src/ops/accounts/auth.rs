@@ -123,28 +123,71 @@ async fn find_valid_tokens(
 /// both by the user's name and by `peer`, the network address of the request.
 ///
 /// An unknown name takes as long as a wrong password, so timing does not reveal which names exist.
-pub async fn sign_in(store: &Store, name: &str, password: String, peer: &str) -> Result<String> {
+pub async fn sign_in(
+    store: &Store,
+    name: &str,
+    password: String,
+    peer: &str,
+    browser_name: &str,
+) -> Result<String> {
     let name: Name = name.trim().to_lowercase().parse().map_err(|_| wrong_credentials_error())?;
     let user = name.as_str();
+    let checked_hash = check_password(store, user, password, peer).await?;
+    let mut db = store.write().await?;
+    ensure_password_is_still(&mut db, user, checked_hash).await?;
+    let secret = start_browser_session(&mut db, user, browser_name).await?;
+    db.commit().await?;
+    Ok(secret)
+}
+
+/// Replaces the password of a user who knows it, and returns the secret for a browser's cookie. All
+/// their earlier browser sessions are revoked.
+pub async fn change_password(
+    store: &Store,
+    user: &str,
+    [old_password, new_password]: [String; 2],
+    peer: &str,
+    browser_name: &str,
+) -> Result<String> {
+    let checked_hash = check_password(store, user, old_password, peer).await?;
+    let new_hash = hash_password(new_password).await?;
+    let mut db = store.write().await?;
+    ensure_password_is_still(&mut db, user, checked_hash).await?;
+    store_password_hash(&mut db, user, new_hash).await?;
+    let sql =
+        "DELETE FROM tokens WHERE owner = $1 AND kind IN ('browser', 'link') RETURNING digest";
+    tombstones::delete_and_record(&mut db, sql, user, &[]).await?;
+    let secret = start_browser_session(&mut db, user, browser_name).await?;
+    db.commit().await?;
+    Ok(secret)
+}
+
+/// Returns the stored hash of the user's password, and fails unless `password` matches it.
+async fn check_password(
+    store: &Store,
+    user: &str,
+    password: String,
+    peer: &str,
+) -> Result<Option<String>> {
     limits::PASSWORD_BYTES.check(password.len())?;
     throttle_peer(store, peer).await?;
     throttle(store, &sign_in_throttle_subject(user), MAX_SIGN_IN_ATTEMPTS_PER_USER).await?;
 
     let stored_hash = find_password_hash(&mut *store.read().await?, user).await?;
     let is_correct = verify_password(password, stored_hash.clone()).await?;
-    if !is_correct {
-        return Err(wrong_credentials_error());
-    }
+    if is_correct { Ok(stored_hash) } else { Err(wrong_credentials_error()) }
+}
 
-    let mut db = store.write().await?;
-    // The password may have been changed, or the user removed, while the hash was being computed.
-    let current_hash = find_password_hash(&mut db, user).await?;
-    if current_hash != stored_hash {
-        return Err(wrong_credentials_error());
-    }
-    let secret = start_browser_session(&mut db, user).await?;
-    db.commit().await?;
-    Ok(secret)
+/// Fails if the password was changed, or the user removed, while a hash was being computed.
+async fn ensure_password_is_still(db: &mut Db, user: &str, hash: Option<String>) -> Result<()> {
+    let is_same = find_password_hash(db, user).await? == hash;
+    if is_same { Ok(()) } else { Err(wrong_credentials_error()) }
+}
+
+async fn store_password_hash(db: &mut Db, user: &str, hash: String) -> Result<()> {
+    let update = sqlx::query("UPDATE users SET password = $2 WHERE name = $1");
+    update.bind(user).bind(hash).execute(db).await?;
+    Ok(())
 }
 
 fn wrong_credentials_error() -> Error {
@@ -164,14 +207,14 @@ async fn find_password_hash(db: &mut Db, name: &str) -> Result<Option<String>> {
 /// Sets the password of the user that a link belongs to, and returns the secret for a browser's
 /// cookie. All of the user's links, logins and earlier browser sessions are revoked, but not the
 /// tokens from `cyborgy tokens create`.
-pub async fn redeem_link(store: &Store, link: &str, password: String) -> Result<String> {
+pub async fn redeem_link(
+    store: &Store,
+    link: &str,
+    password: String,
+    browser_name: &str,
+) -> Result<String> {
     if authenticate(store, link, &[TokenKind::Link]).await?.is_none() {
         return Err(link_expired_error());
-    }
-    limits::PASSWORD_BYTES.check(password.len())?;
-    if password.chars().count() < MIN_PASSWORD_CHARS {
-        let message = format!("a password needs at least {MIN_PASSWORD_CHARS} characters");
-        return Err(Error::invalid(message));
     }
     let password_hash = hash_password(password).await?;
 
@@ -180,14 +223,10 @@ pub async fn redeem_link(store: &Store, link: &str, password: String) -> Result<
     let valid_tokens = find_valid_tokens(&mut db, &[&hash_secret(link)]).await?;
     let link_token = valid_tokens.into_values().next().ok_or_else(link_expired_error)?;
     let user = link_token.principal.user;
-    sqlx::query("UPDATE users SET password = $2 WHERE name = $1")
-        .bind(&user)
-        .bind(password_hash)
-        .execute(&mut *db)
-        .await?;
+    store_password_hash(&mut db, &user, password_hash).await?;
     let sql = "DELETE FROM tokens WHERE owner = $1 AND kind <> 'created' RETURNING digest";
     tombstones::delete_and_record(&mut db, sql, &user, &[]).await?;
-    let secret = start_browser_session(&mut db, &user).await?;
+    let secret = start_browser_session(&mut db, &user, browser_name).await?;
     db.commit().await?;
     Ok(secret)
 }
@@ -199,13 +238,13 @@ pub fn link_expired_error() -> Error {
 }
 
 /// Resets the count of the user's sign-in attempts, and returns the secret of a new browser token.
-async fn start_browser_session(db: &mut Db, user: &str) -> Result<String> {
+async fn start_browser_session(db: &mut Db, user: &str, name: &str) -> Result<String> {
     sqlx::query("DELETE FROM attempts WHERE subject = $1")
         .bind(sign_in_throttle_subject(user))
         .execute(&mut *db)
         .await?;
     let lifetime = Some(BROWSER_TOKEN_LIFETIME);
-    issue_token(db, user, TokenKind::Browser, "browser", &TokenGrant::FULL, lifetime).await
+    issue_token(db, user, TokenKind::Browser, name, &TokenGrant::FULL, lifetime).await
 }
 
 /// Returns whether `password` matches `stored_hash`. Without a hash, no password matches.
@@ -221,7 +260,13 @@ async fn verify_password(password: String, stored_hash: Option<String>) -> Resul
     .await
 }
 
+/// Returns the hash of a new password, and fails if that is too short or too long.
 async fn hash_password(password: String) -> Result<String> {
+    limits::PASSWORD_BYTES.check(password.len())?;
+    if password.chars().count() < MIN_PASSWORD_CHARS {
+        let message = format!("a password needs at least {MIN_PASSWORD_CHARS} characters");
+        return Err(Error::invalid(message));
+    }
     with_argon2(move |argon2| match argon2.hash_password(password.as_bytes()) {
         Ok(hash) => Ok(hash.to_string()),
         Err(error) => Err(Error::failed(format!("cannot hash the password: {error}"))),

@@ -110,6 +110,9 @@ impl Op for InviteUser {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ResetUser {
     pub name: Name,
+    /// Whether to fail for a removed user, for a caller who has not seen the removal.
+    #[serde(default)]
+    pub refuses_removed: bool,
 }
 
 impl Op for ResetUser {
@@ -120,8 +123,10 @@ impl Op for ResetUser {
     async fn run(self, cx: &OpContext<'_>) -> Result<PasswordLink> {
         let name = self.name.as_str();
         let mut db = begin_authenticated_write(cx.store, cx.principal).await?;
-        // This fails if the user does not exist.
-        get(&mut db, name).await?;
+        if get(&mut db, name).await?.removed_at.is_some() && self.refuses_removed {
+            return Err(Error::conflict(format!("{name} has been removed meanwhile"))
+                .hint("open the page again to let them back in"));
+        }
         sqlx::query("UPDATE users SET removed_at = NULL WHERE name = $1")
             .bind(name)
             .execute(&mut *db)

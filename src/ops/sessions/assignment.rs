@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::approval::Reply;
 use crate::model::ids::{SessionId, WorkerId};
 use crate::model::session::Session;
 use crate::model::turns::TurnQueue;
@@ -22,6 +23,9 @@ pub struct Assignment {
     pub needs_approval: bool,
     /// The user's decisions in this turn, by the id of the approval request. `true` allows it.
     pub decisions: BTreeMap<String, bool>,
+    /// What the user has said along with some of those decisions.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub replies: BTreeMap<String, Reply>,
 }
 
 /// Returns the id of the session's worker, and that worker's assignment for the session.
@@ -41,6 +45,7 @@ pub fn current_assignment(session: &Session, turns: &TurnQueue) -> Option<(Worke
         is_stopped: turns.is_stopped(),
         needs_approval: !session.approvals.is_empty(),
         decisions: session.decisions.clone(),
+        replies: session.replies.clone(),
     };
     Some((worker_id.clone(), assignment))
 }

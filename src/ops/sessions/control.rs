@@ -14,7 +14,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
 use crate::model::budget::Budget;
 use crate::model::cybo::ModelChoice;
-use crate::model::event::Event;
 use crate::model::ids::{SessionId, TurnId};
 use crate::model::limits;
 use crate::model::mask::Secrets;
@@ -197,51 +196,6 @@ impl Op for SendTurn {
     }
 }
 
-/// Allows or denies an agent's approval request.
-///
-/// Returns `true` if this call made the decision, and `false` if the same decision was made before.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct DecideApproval {
-    pub session: SessionId,
-    /// The id of the approval request.
-    pub request: String,
-    pub is_allowed: bool,
-}
-
-impl Op for DecideApproval {
-    const NAME: &'static str = "sessions/decide";
-    const ACCESS: AccessLevel = AccessLevel::Account;
-    type Output = bool;
-
-    async fn run(self, cx: &OpContext<'_>) -> Result<bool> {
-        let Self { session, request, is_allowed } = self;
-        let mut db = cx.store.write().await?;
-        let mut txn = open_worker_session(&mut db, cx, &session).await?;
-        if let Some(&was_allowed) = txn.session.decisions.get(&request) {
-            if was_allowed == is_allowed {
-                return Ok(false);
-            }
-            let message = if was_allowed {
-                "this request was allowed already"
-            } else {
-                "this request was denied already"
-            };
-            return Err(Error::conflict(message));
-        }
-
-        let is_pending = txn.session.approvals.iter().any(|approval| approval.id == request);
-        if txn.turns.is_stopped() || !is_pending {
-            let message =
-                "no such request is pending: it expired with its turn, or the id is wrong";
-            let hint = format!("run `cyborgy sessions show {session}` to see the pending requests");
-            return Err(Error::not_found(message).hint(hint));
-        }
-        txn.record_event(&Event::Decision { id: request, is_allowed })?;
-        txn.commit(db, cx.store).await?;
-        Ok(true)
-    }
-}
-
 /// Unpauses a session's queue, so that its held turns run, and returns how many were held. Turns
 /// are held (paused) when the turn before them did not complete. This does not release a lease.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -342,7 +296,7 @@ impl Op for RemoveSession {
             Err(error) => return Err(error),
         }
 
-        maintenance_table::withdraw_removal(&mut db, &id).await?;
+        maintenance_table::withdraw_worktree_tasks(&mut db, &id).await?;
         sqlx::query("DELETE FROM sessions WHERE id = $1").bind(&id).execute(&mut *db).await?;
         wake_topics.push(id.into());
         cx.store.commit_and_wake(db, &wake_topics).await?;
@@ -446,7 +400,7 @@ fn ensure_worktree_stays(
 }
 
 /// Opens a session that a worker runs. Fails for the other kinds, which a user can only read.
-async fn open_worker_session(
+pub(super) async fn open_worker_session(
     db: &mut Db,
     cx: &OpContext<'_>,
     id: &SessionId,

@@ -30,7 +30,7 @@ impl Op for SaveDiff {
     type Output = ();
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
-        limits::EVENT_BYTES.check(self.diff.len())?;
+        limits::DIFF_BYTES.check(self.diff.len())?;
         text::reject_nul(&self.diff)?;
 
         session::validate_commit(self.head_commit.as_deref())?;

@@ -79,7 +79,7 @@ impl Op for ClaimTurn {
         .bind(i64::from(turn))
         .fetch_one(&mut *db)
         .await?;
-        let QueuedTask { prompt } =
+        let QueuedTask { prompt, .. } =
             decode_json(&task_json, format_args!("turn {turn} of session {}", lease.session))?;
         let session = txn.commit(db, cx.store).await?;
         Ok(Some(ClaimedTurn { session, prompt, persona, previous_head_commit }))

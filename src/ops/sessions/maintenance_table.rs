@@ -10,9 +10,9 @@ use crate::model::time::UnixMicros;
 use crate::store::Db;
 use crate::sys;
 
-/// How long a worktree's removal stays requested after the client last asked for the result. A
-/// removal that nobody waits for any more must not surprise the user hours later.
-pub const REMOVAL_TTL: Duration = Duration::from_secs(60);
+/// How long a removal or a merge stays requested after the client last asked for the result. One
+/// that nobody waits for any more must not surprise the user hours later.
+pub const AWAITED_TASK_TTL: Duration = Duration::from_secs(60);
 /// How long a request to end an agent stays valid. No warm agent (a process kept running between
 /// turns) is kept for longer.
 const END_AGENT_TTL: Duration = Duration::from_secs(24 * 60 * 60);
@@ -25,6 +25,9 @@ pub enum MaintenanceTask {
     EndAgent,
     /// End the warm agent, and remove the worktree that was made from `source_folder`.
     RemoveWorktree { source_folder: String, force: bool },
+    /// End the warm agent, commit the worktree's changes with `message`, and merge them into the
+    /// branch that is checked out in `source_folder`.
+    Merge { source_folder: String, message: String },
 }
 
 /// The kinds of [`MaintenanceTask`].
@@ -34,6 +37,7 @@ pub enum MaintenanceTask {
 pub enum MaintenanceKind {
     EndAgent,
     RemoveWorktree,
+    Merge,
 }
 
 /// A task as it is offered to a worker.
@@ -56,7 +60,10 @@ pub async fn request(
 ) -> Result<()> {
     let (kind, ttl) = match task {
         MaintenanceTask::EndAgent => (MaintenanceKind::EndAgent, END_AGENT_TTL),
-        MaintenanceTask::RemoveWorktree { .. } => (MaintenanceKind::RemoveWorktree, REMOVAL_TTL),
+        MaintenanceTask::RemoveWorktree { .. } => {
+            (MaintenanceKind::RemoveWorktree, AWAITED_TASK_TTL)
+        }
+        MaintenanceTask::Merge { .. } => (MaintenanceKind::Merge, AWAITED_TASK_TTL),
     };
     let job_id: JobId = sys::new_id()?.parse()?;
     sqlx::query(
@@ -76,11 +83,11 @@ pub async fn request(
     Ok(())
 }
 
-/// Withdraws the request to remove a session's worktree, and deletes any result of one.
-pub async fn withdraw_removal(db: &mut Db, session_id: &SessionId) -> Result<()> {
-    sqlx::query("DELETE FROM maintenance WHERE session = $1 AND kind = $2")
+/// Withdraws any request to remove or merge a session's worktree, and deletes any result of one.
+pub async fn withdraw_worktree_tasks(db: &mut Db, session_id: &SessionId) -> Result<()> {
+    sqlx::query("DELETE FROM maintenance WHERE session = $1 AND kind <> $2")
         .bind(session_id)
-        .bind(<&str>::from(MaintenanceKind::RemoveWorktree))
+        .bind(<&str>::from(MaintenanceKind::EndAgent))
         .execute(db)
         .await?;
     Ok(())

@@ -7,6 +7,7 @@
 //! [`txn::SessionTxn`]. [`maintenance`] has the work that a worker does outside a session's turns.
 
 mod adoption;
+mod approvals;
 pub(super) mod assignment;
 mod control;
 mod diff;
@@ -15,6 +16,7 @@ pub(super) mod expiry;
 mod lease;
 mod maintenance;
 pub(super) mod maintenance_table;
+mod queue;
 mod read;
 mod record;
 mod row;
@@ -23,18 +25,21 @@ pub(super) mod table;
 pub(super) mod txn;
 
 pub use self::adoption::AdoptedConversation;
+pub use self::approvals::{ClearStandingApprovals, DecideApproval};
 pub(super) use self::control::stop_all;
 pub use self::control::{
-    DecideApproval, ReleaseHeldTurns, RemoveSession, SendTurn, StartSession, StopSession,
-    TurnOverrides,
+    ReleaseHeldTurns, RemoveSession, SendTurn, StartSession, StopSession, TurnOverrides,
 };
 pub use self::diff::{GetDiff, SaveDiff};
 pub(super) use self::events::EventRow;
 pub use self::events::{ReadEvents, SessionPage};
 pub use self::lease::{ClaimTurn, ClaimedTurn, OpenSession, SetWorkFolder};
+pub use self::maintenance::MergeOutcome;
 pub use self::maintenance::{
-    AwaitMaintenance, FinishMaintenance, MaintenanceReport, MaintenanceState, RemoveWorktree,
+    AwaitMaintenance, FinishMaintenance, MaintenanceReport, MaintenanceState, MergeWorktree,
+    RemoveWorktree,
 };
 pub use self::maintenance_table::{MaintenanceJob, MaintenanceKind, MaintenanceTask};
-pub use self::read::{GetSession, ListSessions};
+pub use self::queue::{ListOpenPrompts, WithdrawTurn};
+pub use self::read::{CountWaitingSessions, GetSession, ListSessions, SessionFilter};
 pub use self::record::RecordEvents;

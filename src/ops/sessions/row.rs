@@ -47,6 +47,7 @@ pub struct SessionRow {
     base_commit: Option<String>,
     head_commit: Option<String>,
     sandbox_status: Option<String>,
+    standing_approvals: Option<String>,
     event_count: i64,
     outcome: Option<String>,
     cost_usd: Option<f64>,
@@ -128,6 +129,11 @@ impl SessionRow {
             sandbox_status: self.sandbox_status,
             approvals: Vec::new(),
             decisions: BTreeMap::new(),
+            replies: BTreeMap::new(),
+            standing_approvals: serde_json::from_str(
+                self.standing_approvals.as_deref().unwrap_or("[]"),
+            )
+            .ok()?,
             conversation: self.conversation.decode(),
             cost_usd: self.cost_usd,
             token_count: self.token_count.cast_unsigned(),
@@ -229,6 +235,7 @@ pub fn encode(session: &Session, turns: &TurnQueue) -> Result<Columns> {
         ("token_count", session.token_count.into()),
         ("pipeline_trace", to_json(session.pipeline_trace.as_ref())?),
         ("last_prompt_bytes", session.last_prompt_bytes.into()),
+        ("standing_approvals", to_json(Some(&session.standing_approvals))?),
         ("has_approvals", has_approvals.into()),
         ("busy_worker", busy_worker.map(WorkerId::as_str).into()),
     ];

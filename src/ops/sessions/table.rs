@@ -7,8 +7,9 @@ use sqlx::{FromRow, Row};
 
 use super::row::{self, COUNTER_COLUMNS, SessionRow};
 use crate::error::{Error, ErrorKind, Result};
+use crate::model::approval::PendingApproval;
 use crate::model::ids::SessionId;
-use crate::model::session::{PendingApproval, Session};
+use crate::model::session::Session;
 use crate::model::time::UnixMicros;
 use crate::model::turns::TurnQueue;
 use crate::store::{Columns, Db, SessionCache, SqlValue, bulk_query, insert_row, update_by_id};
@@ -109,6 +110,11 @@ impl SessionRows {
         let Some(OwnedRow { state: Some((session, _)), .. }) = owned_row else { return Ok(()) };
         let id = row.try_get("id")?;
         if let Some(is_allowed) = row.try_get::<Option<i64>, _>("is_allowed")? {
+            // The row of a decided request has the user's reply in place of the input.
+            if let Some(reply) = row.try_get::<Option<&str>, _>("input")? {
+                let reply = serde_json::from_str(reply).unwrap_or_default();
+                session.replies.insert(String::clone(&id), reply);
+            }
             session.decisions.insert(id, is_allowed != 0);
             return Ok(());
         }
@@ -259,7 +265,12 @@ async fn insert_approvals(db: &mut Db, session: &Session) -> Result<()> {
         ]);
     }
     for (id, is_allowed) in &session.decisions {
-        rows.push(vec![("id", id.as_str().into()), ("is_allowed", (*is_allowed).into())]);
+        let reply = session.replies.get(id).map(serde_json::to_string).transpose()?;
+        rows.push(vec![
+            ("id", id.as_str().into()),
+            ("is_allowed", (*is_allowed).into()),
+            ("input", SqlValue::Text(reply)),
+        ]);
     }
     for (position, mut columns) in (0u64..).zip(rows) {
         columns.push(("session", session.id.as_str().into()));

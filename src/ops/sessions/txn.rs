@@ -12,6 +12,7 @@ use super::maintenance_table::{self, MaintenanceTask};
 use super::settings_change::SettingsChange;
 use super::table::{self, Snapshot};
 use crate::error::{Error, Result};
+use crate::model::approval::Reply;
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::ids::{LeaseKey, SessionId, TurnId, WorkerId};
 use crate::model::mask::Secrets;
@@ -19,6 +20,7 @@ use crate::model::session::{Lease, Session, SessionKind, SessionSettings, Sessio
 use crate::model::time::UnixMicros;
 use crate::model::turns::TurnQueue;
 use crate::ops::OpContext;
+use crate::ops::notify::outbox;
 use crate::store::{Db, Store, Transaction, bulk_query, decode_json};
 
 /// A session that has been read in a write transaction. Changes to it and its new events are kept
@@ -51,10 +53,15 @@ struct UnsavedEvent {
 }
 
 /// The JSON in the `task` column of a turn that has not ended.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct QueuedTask {
     /// The prompt as it was typed, with no secret masked.
     pub prompt: String,
+    /// The number of the turn's `Prompt` event.
+    pub event_number: Option<u64>,
+    /// Whether the user has taken the prompt back. The turn then ends as soon as it is the next.
+    pub is_withdrawn: bool,
 }
 
 impl SessionTxn {
@@ -226,9 +233,10 @@ impl SessionTxn {
     ) -> Result<u32> {
         // The agent is about to work in the worktree again.
         if self.session.settings.has_worktree {
-            maintenance_table::withdraw_removal(db, &self.session.id).await?;
+            maintenance_table::withdraw_worktree_tasks(db, &self.session.id).await?;
         }
-        let task = QueuedTask { prompt };
+        let event_number = Some(self.session.event_count + 1);
+        let task = QueuedTask { prompt, event_number, is_withdrawn: false };
         let turn = self.turns.enqueue();
         sqlx::query(
             "INSERT INTO turns (session, number, id, task, change) VALUES ($1, $2, $3, $4, $5)",
@@ -247,6 +255,62 @@ impl SessionTxn {
             self.begin_turn(change);
         }
         Ok(turn)
+    }
+
+    /// Takes back a turn that has not been claimed.
+    pub async fn withdraw_turn(&mut self, db: &mut Db, turn: u32) -> Result<()> {
+        if self.turns.current() == Some(turn) {
+            return self.end_withdrawn_turn(turn);
+        }
+        let task = QueuedTask { is_withdrawn: true, ..QueuedTask::default() };
+        let sql = "UPDATE turns SET task = $3, change = $4 WHERE session = $1 AND number = $2 AND task <> $3";
+        let result = sqlx::query(sql)
+            .bind(&self.session.id)
+            .bind(i64::from(turn))
+            .bind(serde_json::to_string(&task)?)
+            .bind(serde_json::to_string(&SettingsChange::default())?)
+            .execute(db)
+            .await?;
+        if result.rows_affected() > 0 {
+            self.append_event(
+                turn,
+                &Event::Notice { text: "a queued prompt was withdrawn".to_owned() },
+            )?;
+        }
+        Ok(())
+    }
+
+    fn end_withdrawn_turn(&mut self, turn: u32) -> Result<()> {
+        // The session's state is still that of the last turn which ran.
+        let outcome = self.session.outcome.take();
+        self.append_event(turn, &Event::TurnEnded { outcome: TurnOutcome::Cancelled })?;
+        self.session.outcome = outcome;
+        self.turns.end_turn();
+        self.ended_turns.push(turn);
+        Ok(())
+    }
+
+    /// Allows the waiting requests that the user has allowed for the rest of the session.
+    pub fn apply_standing_approvals(&mut self) -> Result<()> {
+        if self.session.standing_approvals.is_empty() || self.turns.is_stopped() {
+            return Ok(());
+        }
+        for request in self.session.approvals.clone() {
+            let standing = request.standing_approval();
+            if let Some(standing) =
+                standing.filter(|one| self.session.standing_approvals.contains(one))
+            {
+                let always = Some(standing.name);
+                let reply = Reply::default();
+                self.record_event(&Event::Decision {
+                    id: request.id,
+                    is_allowed: true,
+                    reply,
+                    always,
+                })?;
+            }
+        }
+        Ok(())
     }
 
     /// Adds a turn that was taken elsewhere, and has ended. No turn may be running or queued.
@@ -301,6 +365,9 @@ impl SessionTxn {
             _ => return Err(Error::invalid("an event came after the end of its turn")),
         };
         self.append_event(turn, event)?;
+        if let Event::ApprovalRequest { .. } = event {
+            self.apply_standing_approvals()?;
+        }
         if let Event::TurnEnded { outcome } = event {
             self.turns.end_turn();
             // The queued prompts were written on the assumption that this one would succeed.
@@ -349,7 +416,11 @@ impl SessionTxn {
             if txn.session.settings.worker_id() != txn.initial_worker_id.as_ref() {
                 txn.end_warm_agent(&mut db).await?;
             }
+            let previous_status = txn.session.status;
             txn.update_derived_fields()?;
+            if outbox::add_if_noteworthy(&mut db, previous_status, &txn.session, txn.now).await? {
+                wake_topics.push(outbox::TOPIC.to_owned());
+            }
             txn.add_wake_topics_for_changes();
             wake_topics.append(&mut txn.wake_topics);
         }
@@ -400,29 +471,30 @@ impl SessionTxn {
     /// If any turns have ended, deletes their tasks (which hold the unmasked prompts), and applies
     /// the settings change of the turn that is now the current one.
     async fn advance_past_ended_turns(&mut self, db: &mut Db) -> Result<()> {
-        if self.ended_turns.is_empty() {
-            return Ok(());
-        }
-        let session_id = &self.session.id;
-        for ended_turn in self.ended_turns.drain(..) {
-            sqlx::query("UPDATE turns SET task = NULL WHERE session = $1 AND number = $2")
-                .bind(session_id)
-                .bind(i64::from(ended_turn))
-                .execute(&mut *db)
-                .await?;
-        }
+        while !self.ended_turns.is_empty() {
+            let session_id = &self.session.id;
+            for ended_turn in self.ended_turns.drain(..) {
+                sqlx::query("UPDATE turns SET task = NULL WHERE session = $1 AND number = $2")
+                    .bind(session_id)
+                    .bind(i64::from(ended_turn))
+                    .execute(&mut *db)
+                    .await?;
+            }
 
-        // If several turns have ended, all but the first were cancelled before they began, so
-        // their changes are never applied.
-        let Some(current_turn) = self.turns.current() else { return Ok(()) };
-        let change_json: Option<String> =
-            sqlx::query_scalar("SELECT change FROM turns WHERE session = $1 AND number = $2")
-                .bind(session_id)
-                .bind(i64::from(current_turn))
-                .fetch_optional(db)
-                .await?;
-        if let Some(change_json) = change_json {
-            self.begin_turn(decode_json(&change_json, "a queued turn's settings")?);
+            // If several turns have ended, all but the first were cancelled before they began, so
+            // their changes are never applied.
+            let Some(current_turn) = self.turns.current() else { break };
+            let sql = "SELECT task, change FROM turns WHERE session = $1 AND number = $2";
+            let query = sqlx::query_as(sql).bind(session_id).bind(i64::from(current_turn));
+            let row: Option<(Option<String>, String)> = query.fetch_optional(&mut *db).await?;
+            let Some((task_json, change_json)) = row else { break };
+            let task: QueuedTask =
+                decode_json(task_json.as_deref().unwrap_or("{}"), "a queued turn")?;
+            if task.is_withdrawn {
+                self.end_withdrawn_turn(current_turn)?;
+            } else {
+                self.begin_turn(decode_json(&change_json, "a queued turn's settings")?);
+            }
         }
         Ok(())
     }

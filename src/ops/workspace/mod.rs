@@ -154,6 +154,28 @@ impl Op for GetSharers {
     }
 }
 
+/// Lists what [`ListWorkspaces`] does, and the workspaces in which the user has sessions, a role or
+/// skills.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListProjects;
+
+impl Op for ListProjects {
+    const NAME: &'static str = "workspace/projects";
+    const ACCESS: AccessLevel = AccessLevel::Account;
+    type Output = Vec<String>;
+
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<String>> {
+        let sql = "SELECT workspace FROM sessions WHERE owner = $1 AND workspace > ''
+                   UNION SELECT workspace FROM assigned_roles WHERE owner = $1
+                   UNION SELECT workspace FROM enabled_skills WHERE owner = $1 AND workspace > ''";
+        let mut ids = sqlx::query_scalar(sql).bind(cx.user).fetch_all(cx.store.read_pool()).await?;
+        ids.extend(ListWorkspaces.run(cx).await?);
+        ids.sort();
+        ids.dedup();
+        Ok(ids)
+    }
+}
+
 /// Lists the ids of the workspaces in which the user has notes, or in which anyone shares notes.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListWorkspaces;

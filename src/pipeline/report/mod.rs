@@ -159,6 +159,10 @@ impl Report {
         }
     }
 
+    pub fn has_changed_files(&self) -> bool {
+        self.changed_files.as_ref().is_some_and(|files| !files.is_empty())
+    }
+
     /// Returns the report as a Markdown document.
     pub fn to_markdown(&self) -> String {
         markdown::render(&self.to_blocks(Detail::Full))

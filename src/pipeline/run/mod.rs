@@ -93,7 +93,14 @@ pub async fn run(
         has_reached_verdict: false,
     };
     let result = run_to_end(run, start_mode).await;
-    recording.finish(result.as_ref().map(|(outcome, _)| outcome)).await;
+    if let Ok((outcome, report)) = &result {
+        recording.record_report(report);
+        // An interrupted run has to exit at once.
+        if report.has_changed_files() && !matches!(outcome, RunOutcome::Interrupted) {
+            recording.save_diff(&plan.app, record).await;
+        }
+    }
+    recording.finish(&plan.app, result.as_ref().map(|(outcome, _)| outcome)).await;
     result.map(|(_, report)| report)
 }
 

@@ -16,6 +16,7 @@ use crate::model::text;
 use crate::pipeline::agent_selection::StageAgent;
 use crate::pipeline::checks::without_check_output;
 use crate::pipeline::config::definition::{Stage, on_failure};
+use crate::pipeline::config::status::StatusMeaning;
 use crate::pipeline::graph::outcome::{AttemptError, RunOutcome, UsageLimit};
 use crate::pipeline::inspection::{Concern, ConcernKind, is_source_code};
 use crate::pipeline::paths::artifact_path;
@@ -331,7 +332,10 @@ impl<'a> AttemptSummary<'a> {
     fn from_result(result: &'a Result<AttemptOutput<'_>, AttemptError>) -> Self {
         match result {
             Ok(Some(artifact)) => {
-                Self { status: JournalStatus::Success, label: &artifact.route.status, error: None }
+                let is_success = artifact.route.meaning == StatusMeaning::Success;
+                let status =
+                    if is_success { JournalStatus::Success } else { JournalStatus::Unresolved };
+                Self { status, label: &artifact.route.status, error: None }
             }
             Ok(None) => Self { status: JournalStatus::Success, label: "passed", error: None },
             Err(AttemptError::Retryable(reason)) => Self {

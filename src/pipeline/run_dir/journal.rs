@@ -44,6 +44,9 @@ pub enum JournalStatus {
     Notice,
     /// An attempt has passed.
     Success,
+    /// An attempt has passed with a status that is not a success, as when a review asks for changes.
+    #[serde(rename = "Success")]
+    Unresolved,
     /// An attempt has failed.
     Failed,
     /// An attempt was cut short, for example by the user or by a usage limit.

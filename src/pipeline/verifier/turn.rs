@@ -57,6 +57,8 @@ fn check_outcome(agent: &'static str, report: TurnReport) -> Result<(), AttemptE
         TurnOutcome::Failed { .. }
         | TurnOutcome::Cancelled
         | TurnOutcome::Interrupted
+        | TurnOutcome::Paused { .. }
+        | TurnOutcome::Unresolved { .. }
         | TurnOutcome::Unknown(_) => Err(AttemptError::Retryable(message)),
         TurnOutcome::UsageLimited { resets_at, .. } => {
             Err(AttemptError::UsageLimit(UsageLimit { agent: Some(agent), message, resets_at }))

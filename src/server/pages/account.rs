@@ -56,7 +56,7 @@ pub async fn sign_in(
 ) -> PageResult {
     let next_path = safe_redirect_path(&form.next);
     let peer_ip = &browser.request_info.peer_ip;
-    match auth::sign_in(&app.store, &form.name, form.password, peer_ip).await {
+    match auth::sign_in(&app.store, &form.name, form.password, peer_ip, &browser.name).await {
         Ok(session_token) => Ok(browser.redirect_with_cookie(Some(&session_token), next_path)),
         Err(error) if matches!(error.kind, ErrorKind::Unauthenticated | ErrorKind::Throttled) => {
             let page = sign_in_page(&form.name, next_path, Some(&error));
@@ -91,8 +91,14 @@ pub async fn set_password(
     browser: BrowserSession,
     Form(form): Form<AccountForm>,
 ) -> PageResult {
-    match auth::redeem_link(&app.store, &link_token, form.password).await {
+    match auth::redeem_link(&app.store, &link_token, form.password, &browser.name).await {
         Ok(session_token) => Ok(browser.redirect_with_cookie(Some(&session_token), "/")),
+        // The form was sent twice, and the first one has used up the link.
+        Err(error) if error.kind == ErrorKind::NotFound => {
+            let error = Error::not_found(error.message)
+                .hint("if you have just set your password, sign in with it");
+            Ok(error_response(&error, sign_in_page("", "/", Some(&error))))
+        }
         Err(error) => {
             let page = password_page(&app, &link_token, Some(&error)).await?;
             Ok(error_response(&error, page))

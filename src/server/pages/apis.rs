@@ -11,10 +11,12 @@ use serde::Deserialize;
 
 use super::PageResult;
 use super::components::{
-    Tone, badge, empty_state, heading, relative_time, render_inline_code, select_option, text_area,
+    Tone, badge, empty_state, heading, relative_time, render_inline_code, search_box,
+    select_option, text_area,
 };
 use super::extractors::{BrowserUser, VerifiedForm, redirect};
 use super::layout::NavSection;
+use super::paging::{self, Page};
 use crate::client::openapi::{ApiRegistration, LoadedApi};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
@@ -27,7 +29,7 @@ use crate::ops::apis::{
 };
 use crate::ops::roles::ListRoles;
 
-/// The maximum number of search results, and of logged calls, that the page shows.
+/// The maximum number of search results that the page shows.
 const MAX_ROWS: u32 = 20;
 
 /// The query string of the page.
@@ -38,6 +40,8 @@ pub struct ApisQuery {
     q: String,
     /// The role with which to search and call operations, or an empty string for no role.
     role: String,
+    /// The page of the log of calls.
+    page: u32,
 }
 
 impl ApisQuery {
@@ -130,7 +134,8 @@ async fn apis_page(
     let roles = user.call(ListRoles).await?;
     let search = SearchApis { query: query.q.clone(), api: None, limit: MAX_ROWS };
     let search_results = user.call_with_role(query.parse_role()?, search).await?;
-    let calls = user.call(ListApiCalls { limit: MAX_ROWS }).await?;
+    let calls = user.call(ListApiCalls { limit: paging::limit_for(query.page) }).await?;
+    let calls = Page::new(calls, query.page);
 
     let description = "The team's HTTP APIs, which agents call without being given their keys.";
     let content = html! {
@@ -146,9 +151,7 @@ async fn apis_page(
                             (select_option(role.name.as_str(), &label, &query.role))
                         }
                     }
-                    input type="search" name="q" value=(query.q)
-                        aria-label="Search the operations" placeholder="Search the operations";
-                    button.quiet { "Search" }
+                    (search_box("Search the operations", &query.q))
                 }
             }
             @if let Some(note) = &search_results.note {
@@ -176,13 +179,14 @@ async fn apis_page(
                     }
                 }
             }
-            @if !calls.is_empty() {
+            @if !calls.items.is_empty() {
                 section {
                     h2 { "Latest calls" }
                     ul.rows {
-                        @for call in &calls { (call_row(call)) }
+                        @for call in &calls.items { (call_row(call)) }
                     }
                 }
+                (calls.links("/apis", &[]))
             }
         }
     };
@@ -260,7 +264,7 @@ fn api_row(user: &BrowserUser, api: &Api) -> Markup {
     html! {
         li {
             div.grow {
-                p.title { (api.name) " " span.muted { bdi { (api.title) } } }
+                p.title { a href={ "/apis/" (api.name) } { (api.name) } " " span.muted { bdi { (api.title) } } }
                 p.muted {
                     (text::plural(api.operations, "operation")) " at " (api.base_url) " · "
                     @if api.roles.is_empty() {

@@ -5,6 +5,8 @@
 
 /** The interval at which the changing part of a list page is fetched again. */
 const REFRESH_INTERVAL_MS = 4000;
+/** The interval at which the number of waiting sessions is fetched, also in a hidden tab. */
+const TITLE_INTERVAL_MS = 10000;
 /** The delay before the first attempt to reconnect to a session's event stream. */
 const INITIAL_RECONNECT_DELAY_MS = 100;
 /** The factor by which the delay grows after each failed attempt. */
@@ -20,10 +22,21 @@ const BOTTOM_TOLERANCE_PX = 120;
 const IDEMPOTENCY_KEY_DIGITS = 16;
 /** The attributes that the user or this script controls, and that an update must not change. */
 const CLIENT_STATE_ATTRIBUTES = ["open", "inert"];
+const PAGE_TITLE = document.title;
 
 /** @param {string} html */
 function parseHtml(html) {
-  return new DOMParser().parseFromString(html, "text/html");
+  const page = new DOMParser().parseFromString(html, "text/html");
+  showLocalTimes(page);
+  return page;
+}
+
+/** @param {Document} page */
+function showLocalTimes(page) {
+  for (const element of page.querySelectorAll("time.local")) {
+    const time = new Date(element.getAttribute("datetime") ?? "");
+    element.textContent = time.toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  }
 }
 
 /**
@@ -130,16 +143,42 @@ function applySessionUpdate(transcript, html) {
     if (current) patchNode(current, updated);
     else if (updated instanceof HTMLLIElement) insertBlock(transcript, updated);
   }
-  if (pendingRequestIds() !== previousRequestIds) lockRequestsBriefly();
+  hideQueuedTurns(transcript);
+  if (pendingRequestIds() === previousRequestIds) return;
+  lockRequestsBriefly();
+  void showWaitingCount();
+}
+
+/**
+ * Hides the prompts that the `#queue` panel shows, until their turns begin.
+ * @param {HTMLElement} transcript
+ */
+function hideQueuedTurns(transcript) {
+  const firstQueuedTurn = Number(document.getElementById("queue")?.dataset.firstTurn ?? Infinity);
+  for (const block of transcript.children) {
+    block.toggleAttribute("hidden", Number(block.getAttribute("data-turn")) >= firstQueuedTurn);
+  }
+}
+
+/** Starts the tab's title with the number of sessions that wait for the user. */
+async function showWaitingCount() {
+  if (!document.getElementById("menu")) return;
+  const response = await fetch("/waiting").catch(() => undefined);
+  if (!response?.ok) return;
+  const count = Number(await response.text().catch(() => "0"));
+  document.title = count > 0 ? `(${count}) ${PAGE_TITLE}` : PAGE_TITLE;
 }
 
 function isScrolledToBottom() {
   return document.documentElement.scrollHeight - scrollY - innerHeight < BOTTOM_TOLERANCE_PX;
 }
 
-/** Scrolls to the bottom of the page, but only on a page that has the session's Stop button. */
+/** Scrolls to the end of the conversation, or to the report if that is what a run has ended with. */
 function scrollToLatestOutput() {
-  if (document.getElementById("stop")) scrollTo(0, document.documentElement.scrollHeight);
+  if (location.hash) return;
+  const report = [...document.querySelectorAll(".report")].at(-1);
+  if (report && !document.querySelector(".working")) report.scrollIntoView();
+  else scrollTo(0, document.documentElement.scrollHeight);
 }
 
 /** @param {boolean} isVisible */
@@ -179,12 +218,13 @@ function followSession(transcript) {
   function handleMessage(event) {
     /** @type {{after: number, html: string}} */
     const update = JSON.parse(event.data);
-    const wasAtBottom = isScrolledToBottom();
+    const shouldScroll = isScrolledToBottom() && document.querySelector("#stop, .working");
     applySessionUpdate(transcript, update.html);
     cursor = String(update.after);
+    if (consecutiveFailures > MAX_SILENT_FAILURES) document.querySelector(".no-response")?.remove();
     consecutiveFailures = 0;
     setOfflineNoticeVisible(false);
-    if (wasAtBottom) scrollToLatestOutput();
+    if (shouldScroll) scrollToLatestOutput();
   }
 
   // This also runs in normal operation, because the server ends every stream after a while. The
@@ -202,6 +242,7 @@ function followSession(transcript) {
   document.addEventListener("visibilitychange", connect);
   addEventListener("online", connect);
   connect();
+  hideQueuedTurns(transcript);
   scrollToLatestOutput();
 }
 
@@ -210,6 +251,7 @@ async function refreshChangingPart() {
   const current = document.getElementById("fresh");
   if (!current || document.hidden) return;
   const response = await fetch(location.href).catch(() => undefined);
+  setOfflineNoticeVisible(!response);
   if (!response?.ok) return;
   const page = parseHtml(await response.text());
   const updated = page.getElementById("fresh");
@@ -218,7 +260,8 @@ async function refreshChangingPart() {
     return;
   }
   patchNode(current, updated);
-  document.title = page.title;
+  const [status, updatedStatus] = [document, page].map((root) => root.getElementById("vitals"));
+  if (status && updatedStatus) patchNode(status, updatedStatus);
 }
 
 /**
@@ -277,7 +320,7 @@ function prepareForNextSubmission(form, sentPrompt) {
 
 function createNoResponseAlert() {
   const element = document.createElement("div");
-  element.className = "error";
+  element.className = "error no-response";
   element.role = "alert";
   element.textContent = "The server did not answer. Try again.";
   return element;
@@ -344,7 +387,12 @@ function restoreDraft() {
 document.addEventListener("submit", (event) => {
   const form = event.target;
   if (!(form instanceof HTMLFormElement) || form.method !== "post") return;
-  if (form.closest(".lone")) return;
+  if (form.closest(".lone")) {
+    // A second tap would cancel the first request, whose answer signs the user in.
+    if (form.ariaBusy) event.preventDefault();
+    form.ariaBusy = "true";
+    return;
+  }
   event.preventDefault();
   if (form.ariaBusy) return;
   if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
@@ -377,11 +425,31 @@ document.addEventListener("keydown", ({ target, key, ctrlKey, metaKey }) => {
 
 // A page that is restored from the browser's history still has the keys that it has already used.
 addEventListener("pageshow", () => {
-  for (const form of document.forms) renewIdempotencyKey(form);
+  for (const form of document.forms) {
+    renewIdempotencyKey(form);
+    form.ariaBusy = null;
+  }
+});
+
+// A field with `data-filter` hides the children of the element with that id that lack its text.
+document.addEventListener("input", ({ target }) => {
+  if (!(target instanceof HTMLInputElement) || !target.dataset.filter) return;
+  for (const item of document.getElementById(target.dataset.filter)?.children ?? []) {
+    item.toggleAttribute("hidden", !item.textContent?.includes(target.value.trim().toLowerCase()));
+  }
+});
+
+// A button with `data-tick-all` ticks every box of its form.
+document.addEventListener("click", ({ target }) => {
+  if (!(target instanceof HTMLButtonElement) || !("tickAll" in target.dataset)) return;
+  for (const input of target.form?.querySelectorAll("input") ?? []) input.checked = true;
 });
 
 for (const form of document.forms) setUpConditionalOptions(form);
 restoreDraft();
+showLocalTimes(document);
+void showWaitingCount();
+setInterval(showWaitingCount, TITLE_INTERVAL_MS);
 setInterval(refreshChangingPart, REFRESH_INTERVAL_MS);
 const streamedTranscript = document.querySelector("[data-stream]");
 if (streamedTranscript instanceof HTMLElement) followSession(streamedTranscript);

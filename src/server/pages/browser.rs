@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::FromRequestParts;
-use axum::http::header::{COOKIE, SET_COOKIE};
+use axum::http::header::{COOKIE, SET_COOKIE, USER_AGENT};
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
@@ -16,9 +16,30 @@ use crate::ops::accounts::{self, auth};
 use crate::server::App;
 use crate::server::origin_guard::RequestInfo;
 
+/// The word by which each browser and each system is known in a `User-Agent` header, and its name.
+/// The first match counts, because a browser also names those that it imitates.
+const BROWSER_NAMES: [(&str, &str); 6] = [
+    ("Edg", "Edge"),
+    ("Firefox", "Firefox"),
+    ("FxiOS", "Firefox"),
+    ("Chrome", "Chrome"),
+    ("CriOS", "Chrome"),
+    ("Safari", "Safari"),
+];
+const SYSTEM_NAMES: [(&str, &str); 6] = [
+    ("iPhone", "iPhone"),
+    ("iPad", "iPad"),
+    ("Android", "Android"),
+    ("Macintosh", "macOS"),
+    ("Windows", "Windows"),
+    ("Linux", "Linux"),
+];
+
 /// An extractor for the session of a browser, whose user may or may not be signed in.
 pub struct BrowserSession {
     pub request_info: RequestInfo,
+    /// A name by which the user can tell this browser from their others, such as `Safari on iPhone`.
+    pub name: String,
     signed_in: Option<SignedInUser>,
 }
 
@@ -35,8 +56,9 @@ impl FromRequestParts<Arc<App>> for BrowserSession {
         let Some(request_info) = parts.extensions.get::<RequestInfo>().cloned() else {
             return Err(Error::failed("the request did not go through the origin guard").into());
         };
+        let name = browser_name(parts);
         let Some(session_token) = find_cookie(parts, &cookie_name(&request_info)) else {
-            return Ok(Self { request_info, signed_in: None });
+            return Ok(Self { request_info, name, signed_in: None });
         };
         let principal =
             auth::authenticate(&app.store, session_token, &[accounts::TokenKind::Browser]).await?;
@@ -44,7 +66,7 @@ impl FromRequestParts<Arc<App>> for BrowserSession {
             principal,
             csrf_token: text::digest(["form", session_token]),
         });
-        Ok(Self { request_info, signed_in })
+        Ok(Self { request_info, name, signed_in })
     }
 }
 
@@ -105,4 +127,15 @@ fn cookie_name(request_info: &RequestInfo) -> String {
     let prefix = if base_url.is_https() { "__Host-" } else { "" };
     let address_digest = text::digest([base_url.to_string()]);
     format!("{prefix}cyborgy-{address_digest:.8}")
+}
+
+fn browser_name(parts: &Parts) -> String {
+    let user_agent = parts.headers.get(USER_AGENT).and_then(|value| value.to_str().ok());
+    let find = |names: [(&str, &'static str); 6]| {
+        let entry =
+            names.into_iter().find(|(word, _)| user_agent.is_some_and(|text| text.contains(word)));
+        entry.map(|(_, name)| name)
+    };
+    let browser = find(BROWSER_NAMES).unwrap_or("browser");
+    find(SYSTEM_NAMES).map_or(browser.to_owned(), |system| format!("{browser} on {system}"))
 }

@@ -6,6 +6,7 @@ use strum::IntoStaticStr;
 
 use crate::error::Error;
 use crate::model::text;
+use crate::model::workspace_id::local_folder;
 
 const SECONDS_PER_MINUTE: i64 = 60;
 const SECONDS_PER_HOUR: i64 = 60 * SECONDS_PER_MINUTE;
@@ -162,4 +163,26 @@ pub fn url_with_query(path: &str, params: &[(&str, &str)]) -> String {
         .extend_pairs(non_empty_params)
         .finish();
     if query.is_empty() { path.to_owned() } else { format!("{path}?{query}") }
+}
+
+/// Renders a search box and its button, for a form with the class `search`.
+pub fn search_box(label: &str, words: &str) -> Markup {
+    html! {
+        input type="search" name="q" value=(words) aria-label=(label) placeholder=(label);
+        button.quiet { "Search" }
+    }
+}
+
+/// Renders a hidden field of a form.
+pub fn hidden_field(name: &str, value: &str) -> Markup {
+    html! { input type="hidden" name=(name) value=(value); }
+}
+
+/// Returns the name to show for a project: its folder if it has no Git origin, and otherwise its id.
+pub fn project_label(id: &str) -> &str {
+    local_folder(id).unwrap_or(id)
+}
+
+pub fn project_url(id: &str) -> String {
+    url_with_query("/project", &[("id", id)])
 }

@@ -232,6 +232,11 @@ fn new_caller(workspace: &str, role: Option<Name>) -> Caller {
     Caller { role, ..Caller::in_workspace(workspace) }
 }
 
+/// Counts the removal of something that is gone as a success, as after a double tap.
+pub fn ok_if_gone(result: Result<()>) -> Result<()> {
+    result.or_else(|error| if error.kind == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
 /// Returns a `303 See Other` response that sends the browser to `path`.
 pub fn redirect(path: &str) -> PageResult {
     Ok(Redirect::to(path).into_response())
@@ -244,11 +249,14 @@ impl BrowserUser {
             a.skip href="#main" { "Skip to the content" }
             header.rail {
                 (logo_link())
-                (nav_menu(current_section, self.principal.is_owner, self.own_machine().is_some()))
-                form.who method="post" action="/sign-out" {
-                    (self.csrf_field())
-                    span { (self.principal.user) }
-                    button.plain { "Sign out" }
+                button.quiet.narrow popovertarget="menu" { "Menu" }
+                div #menu popover {
+                    (nav_menu(current_section, self.principal.is_owner, self.own_machine().is_some()))
+                    form.who method="post" action="/sign-out" {
+                        (self.csrf_field())
+                        span { (self.principal.user) }
+                        button.plain { "Sign out" }
+                    }
                 }
             }
             main #main { (content) }

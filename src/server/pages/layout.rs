@@ -1,4 +1,4 @@
-//! The HTML that surrounds every page, and the three static assets that pages load.
+//! The HTML that surrounds every page, and the static assets that pages load.
 
 use std::sync::{Arc, LazyLock};
 
@@ -11,10 +11,11 @@ use crate::model::text;
 use crate::server::App;
 
 /// The path, content type and content of each static asset.
-const ASSETS: [(&str, &str, &str); 3] = [
+const ASSETS: [(&str, &str, &str); 4] = [
     ("/style.css", "text/css", include_str!("style.css")),
     ("/app.js", "text/javascript", include_str!("app.js")),
     ("/icon.svg", "image/svg+xml", include_str!("icon.svg")),
+    ("/manifest.json", "application/manifest+json", include_str!("manifest.json")),
 ];
 /// A digest of all the assets. Each asset's URL includes it, so assets can be cached indefinitely.
 static ASSETS_DIGEST: LazyLock<String> =
@@ -24,6 +25,7 @@ static ASSETS_DIGEST: LazyLock<String> =
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum NavSection {
     Sessions,
+    Projects,
     Pipelines,
     Workers,
     Memory,
@@ -34,12 +36,14 @@ pub enum NavSection {
     Apis,
     Tokens,
     Users,
+    Account,
 }
 
 /// The links of the navigation menu. Each has a section, a label, a URL path, and an icon, which is
 /// SVG path data on a 16 by 16 grid.
-const NAV_LINKS: [(NavSection, &str, &str, &str); 11] = [
+const NAV_LINKS: [(NavSection, &str, &str, &str); 13] = [
     (NavSection::Sessions, "Sessions", "/", "M2 3h12v8H7l-3 3v-3H2z"),
+    (NavSection::Projects, "Projects", "/projects", "M2 3h4l2 2h6v8H2z"),
     (NavSection::Pipelines, "Pipelines", "/pipelines", "M2 2h5v4H2zM9 10h5v4H9zM4.5 6v6H9"),
     (NavSection::Workers, "Workers", "/workers", "M2 3h12v8H2zM5 14h6M8 11v3"),
     (NavSection::Memory, "Memory", "/memory", "M4 2h8v12l-4-3-4 3z"),
@@ -50,6 +54,7 @@ const NAV_LINKS: [(NavSection, &str, &str, &str); 11] = [
     (NavSection::Apis, "APIs", "/apis", "M5 4 1.5 8 5 12M11 4l3.5 4-3.5 4M9 3 7 13"),
     (NavSection::Tokens, "Tokens", "/tokens", "M7 9a3 3 0 1 0 0 .01M6.5 7 13 2l1 3M10 4.5l1 2"),
     (NavSection::Users, "Users", "/users", "M8 2a3 3 0 1 0 .01 0M2.5 14a5.5 4 0 0 1 11 0"),
+    (NavSection::Account, "Account", "/account", "M3 12l1-2V6a4 4 0 0 1 8 0v4l1 2zM7 14h2"),
 ];
 
 /// Returns the routes that serve the static assets.
@@ -112,6 +117,7 @@ pub fn html_document(title: &str, body: Markup) -> Markup {
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { (title) " · Cyborgy" }
                 link rel="icon" href={ "/icon.svg?" (*ASSETS_DIGEST) };
+                link rel="manifest" href={ "/manifest.json?" (*ASSETS_DIGEST) };
                 link rel="stylesheet" href={ "/style.css?" (*ASSETS_DIGEST) };
                 script type="module" src={ "/app.js?" (*ASSETS_DIGEST) } {}
             }

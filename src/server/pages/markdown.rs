@@ -2,8 +2,12 @@
 //!
 //! Any HTML in the Markdown is shown as text, and the result never makes the browser load anything.
 
+use linkify::{LinkFinder, LinkKind};
 use maud::{Markup, PreEscaped, html};
-use pulldown_cmark::{Alignment, CodeBlockKind, Event, HeadingLevel, Options, Parser, Tag, TagEnd};
+use pulldown_cmark::{
+    Alignment, CodeBlockKind, Event, HeadingLevel, LinkType, Options, Parser, Tag, TagEnd,
+    TextMergeStream,
+};
 
 /// How a line break inside a paragraph is rendered.
 #[derive(Clone, Copy, PartialEq)]
@@ -16,12 +20,56 @@ pub enum LineBreaks {
 
 /// Renders `text` as HTML that is safe to include in a page.
 pub fn render(text: &str, line_breaks: LineBreaks) -> Markup {
-    let options = Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH;
+    let options =
+        Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
     let events =
         SanitizedEvents { parser: Parser::new_ext(text, options), line_breaks, open_links: vec![] };
     let mut rendered = String::new();
-    pulldown_cmark::html::push_html(&mut rendered, events);
+    pulldown_cmark::html::push_html(&mut rendered, add_links_and_frames(events).into_iter());
     html! { div.markdown { (PreEscaped(rendered)) } }
+}
+
+/// Makes a link of each bare URL, and puts each table in a frame that can be scrolled sideways.
+fn add_links_and_frames(sanitized: SanitizedEvents<'_>) -> Vec<Event<'_>> {
+    let mut events = Vec::new();
+    let mut open_links_and_code = 0;
+    for event in TextMergeStream::new(sanitized) {
+        match &event {
+            Event::Start(Tag::Link { .. } | Tag::CodeBlock(_)) => open_links_and_code += 1,
+            Event::End(TagEnd::Link | TagEnd::CodeBlock) => open_links_and_code -= 1,
+            _ => {}
+        }
+        match event {
+            Event::Text(text) if open_links_and_code == 0 => push_with_links(&mut events, &text),
+            Event::Start(Tag::Table(_)) => {
+                events.extend([Event::Html("<figure tabindex=\"0\">".into()), event])
+            }
+            Event::End(TagEnd::Table) => events.extend([event, Event::Html("</figure>".into())]),
+            event => events.push(event),
+        }
+    }
+    events
+}
+
+fn push_with_links(events: &mut Vec<Event<'_>>, text: &str) {
+    for span in LinkFinder::new().kinds(&[LinkKind::Url]).spans(text) {
+        let part = span.as_str().to_owned();
+        if span.kind().is_none() || !is_web_url(&part) {
+            events.push(Event::Text(part.into()));
+            continue;
+        }
+        let link = Tag::Link {
+            link_type: LinkType::Autolink,
+            dest_url: part.clone().into(),
+            title: "".into(),
+            id: "".into(),
+        };
+        events.extend([Event::Start(link), Event::Text(part.into()), Event::End(TagEnd::Link)]);
+    }
+}
+
+fn is_web_url(url: &str) -> bool {
+    url.starts_with("https://") || url.starts_with("http://")
 }
 
 /// An iterator over a Markdown parser's events, which rewrites or drops those that are not safe.
@@ -60,8 +108,7 @@ impl<'a> SanitizedEvents<'a> {
                 Tag::Link { link_type, dest_url, title, id }
                 | Tag::Image { link_type, dest_url, title, id },
             ) => {
-                let is_web_url =
-                    dest_url.starts_with("https://") || dest_url.starts_with("http://");
+                let is_web_url = is_web_url(&dest_url);
                 self.open_links.push(is_web_url);
                 is_web_url.then_some(Event::Start(Tag::Link { link_type, dest_url, title, id }))
             }
@@ -79,6 +126,9 @@ impl<'a> SanitizedEvents<'a> {
             }
             Event::End(TagEnd::Heading(level)) => {
                 Some(Event::End(TagEnd::Heading(demote_heading(level))))
+            }
+            Event::TaskListMarker(is_done) => {
+                Some(Event::Text(if is_done { "☑ " } else { "☐ " }.into()))
             }
             Event::SoftBreak if self.line_breaks == LineBreaks::Kept => Some(Event::HardBreak),
             event => Some(event),
@@ -121,7 +171,9 @@ mod tests {
         "[r]: /sign-out\n[r]",
     ];
     /// The tags that the output may contain besides links, without their angle brackets.
-    const ALLOWED_TAGS: [&str; 21] = [
+    const ALLOWED_TAGS: [&str; 23] = [
+        "figure tabindex=\"0\"",
+        "figure",
         "div class=\"markdown\"",
         "div",
         "p",
@@ -150,6 +202,18 @@ mod tests {
         let mut parts_outside_quotes = tag.split('"').step_by(2);
         tag.starts_with("a href=\"https://")
             && parts_outside_quotes.all(|part| ["a href=", " title=", ""].contains(&part))
+    }
+
+    #[test]
+    fn a_bare_url_is_a_link_and_a_task_list_has_boxes() {
+        let html =
+            render("- [x] See https://a.example/x_y.\n- [ ] `https://b.example`", LineBreaks::Kept)
+                .0;
+        assert!(
+            html.contains("☑ See <a href=\"https://a.example/x_y\">https://a.example/x_y</a>."),
+            "{html}"
+        );
+        assert!(html.contains("☐ <code>https://b.example</code>"), "{html}");
     }
 
     proptest! {

@@ -4,18 +4,19 @@ use axum::extract::Query;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::PageResult;
 use super::components::{
-    Tone, badge, empty_state, heading, relative_time, select_option, text_area, url_with_query,
+    Tone, badge, empty_state, heading, project_label, project_url, relative_time, search_box,
+    select_option, text_area, url_with_query,
 };
 use super::extractors::{BrowserUser, NO_WORKSPACE, VerifiedForm, redirect};
 use super::layout::NavSection;
+use super::paging::{self, Page};
+use super::{PageResult, projects};
 use crate::model::memory::{Memory, MemoryScope, NewNote};
-use crate::model::workspace_id::local_folder;
 use crate::ops::memory::{EditMemory, ForgetMemory, ListMemories, Recall, Remember, RestoreMemory};
-use crate::ops::workspace::ListWorkspaces;
+use crate::ops::workspace::{GetSharers, ListProjects};
 
-const MAX_NOTES_SHOWN: u32 = 100;
+const MAX_SEARCH_RESULTS: u32 = 100;
 
 /// The query string of the Memory page.
 #[derive(Default, Deserialize)]
@@ -27,28 +28,40 @@ pub struct MemoryQuery {
     q: String,
     /// The id of the note that has just been forgotten, so that the page can offer to restore it.
     forgot: String,
+    /// Whether to list the forgotten notes that can still be restored.
+    forgotten: bool,
+    page: u32,
 }
 
 /// Renders a workspace's notes, or only those that match the search.
 pub async fn list(user: BrowserUser, Query(mut query): Query<MemoryQuery>) -> PageResult<Markup> {
-    let mut workspaces = user.call(ListWorkspaces).await?;
+    let mut workspaces = user.call(ListProjects).await?;
     if query.workspace.is_empty() {
         query.workspace = workspaces.first().map_or(NO_WORKSPACE, String::as_str).to_owned();
     } else if query.workspace != NO_WORKSPACE && !workspaces.contains(&query.workspace) {
-        // A workspace without notes is not listed, but the menu has to show the selected one.
+        // An unused workspace is not listed, but the menu has to show the selected one.
         workspaces.push(query.workspace.clone());
     }
 
     let search_words = query.q.trim();
     let notes = if search_words.is_empty() {
-        let list_notes = ListMemories { limit: Some(MAX_NOTES_SHOWN), ..ListMemories::default() };
+        let list_notes = ListMemories {
+            limit: Some(paging::limit_for(query.page)),
+            forgotten: query.forgotten,
+            ..ListMemories::default()
+        };
         user.call_in_workspace(&query.workspace, list_notes).await?
     } else {
-        let recall = Recall { query: search_words.to_owned(), limit: MAX_NOTES_SHOWN };
+        let recall = Recall { query: search_words.to_owned(), limit: MAX_SEARCH_RESULTS };
         user.call_in_workspace(&query.workspace, recall).await?
     };
 
-    let page_url = url_with_query("/memory", &[("workspace", &query.workspace), ("q", &query.q)]);
+    let page = Page::new(notes, query.page);
+    let sharers = user.call_in_workspace(&query.workspace, GetSharers).await?;
+    let forgotten = if query.forgotten { "true" } else { "" };
+    let params =
+        [("workspace", query.workspace.as_str()), ("q", &query.q), ("forgotten", forgotten)];
+    let page_url = url_with_query("/memory", &params);
     let content = html! {
         (heading(
             "Memory",
@@ -57,19 +70,18 @@ pub async fn list(user: BrowserUser, Query(mut query): Query<MemoryQuery>) -> Pa
         ))
         div.stack {
             (search_form(&workspaces, &query))
+            (workspace_links(&user, &query, &sharers))
             @if !query.forgot.is_empty() {
                 (undo_notice(&user, &query.forgot, &page_url))
             }
             (add_note_form(&user, &query.workspace, &page_url))
-            @if !notes.is_empty() {
+            @if !page.items.is_empty() {
                 ul.rows {
-                    @for note in &notes { (note_row(&user, note, &page_url)) }
+                    @for note in &page.items { (note_row(&user, note, &query.workspace, &page_url)) }
                 }
-                @if notes.len() == MAX_NOTES_SHOWN as usize {
-                    p.muted {
-                        "These are the first " (MAX_NOTES_SHOWN) ". Search to find the others."
-                    }
-                }
+                (page.links("/memory", &params))
+            } @else if query.forgotten {
+                (empty_state("No forgotten notes", "A forgotten note stays here for 30 days.", &[]))
             } @else if search_words.is_empty() {
                 (empty_state(
                     "No notes yet",
@@ -94,6 +106,7 @@ pub async fn submit(Query(query): Query<MemoryQuery>, form: VerifiedForm) -> Pag
     let workspace = &query.workspace;
     let id = form.text("id");
     let tags = form.text("tags").split(',').map(str::to_owned).collect();
+    let scope = form.non_empty("everywhere").map(|_| MemoryScope::User);
     let empty_edit = EditMemory {
         id: id.clone(),
         text: None,
@@ -106,13 +119,13 @@ pub async fn submit(Query(query): Query<MemoryQuery>, form: VerifiedForm) -> Pag
     let mut forgotten_id = String::new();
     match form.text("do").as_str() {
         "add" => {
-            let is_everywhere = form.non_empty("everywhere").is_some();
-            let scope = is_everywhere.then_some(MemoryScope::User);
             let note = NewNote { tags, scope, ..NewNote::new(form.text("text")) };
             user.call_in_workspace(workspace, Remember { note, replaces: None }).await?;
         }
         "edit" => {
-            let edit = EditMemory { text: Some(form.text("text")), tags: Some(tags), ..empty_edit };
+            let scope = Some(scope.unwrap_or(MemoryScope::Workspace));
+            let edit =
+                EditMemory { text: Some(form.text("text")), tags: Some(tags), scope, ..empty_edit };
             user.call_in_workspace(workspace, edit).await?;
         }
         action @ ("pin" | "unpin") => {
@@ -141,13 +154,28 @@ fn search_form(workspaces: &[String], query: &MemoryQuery) -> Markup {
             @if !workspaces.is_empty() {
                 select name="workspace" aria-label="Workspace" data-submit {
                     @for id in workspaces {
-                        (select_option(id, workspace_label(id), &query.workspace))
+                        (select_option(id, project_label(id), &query.workspace))
                     }
                 }
             }
-            input type="search" name="q" value=(query.q) aria-label="Search the notes"
-                placeholder="Search the notes";
-            button.quiet { "Search" }
+            (search_box("Search the notes", &query.q))
+        }
+    }
+}
+
+/// Says whether the notes are shared, and links to the project and to the other list of its notes.
+fn workspace_links(user: &BrowserUser, query: &MemoryQuery, sharers: &[String]) -> Markup {
+    let (forgotten, label) =
+        if query.forgotten { ("", "Current notes") } else { ("true", "Forgotten notes") };
+    let other_list =
+        url_with_query("/memory", &[("workspace", &query.workspace), ("forgotten", forgotten)]);
+    html! {
+        p.muted {
+            @if query.workspace != NO_WORKSPACE {
+                (projects::describe_sharing(user, sharers)) " "
+                a href=(project_url(&query.workspace)) { "Project" } " · "
+            }
+            a href=(other_list) { (label) }
         }
     }
 }
@@ -171,14 +199,7 @@ fn add_note_form(user: &BrowserUser, workspace: &str, page_url: &str) -> Markup 
             form.stack method="post" action=(page_url) {
                 (user.csrf_field())
                 (note_fields("", ""))
-                @if workspace == NO_WORKSPACE {
-                    input type="hidden" name="everywhere" value="on";
-                } @else {
-                    label.check {
-                        input type="checkbox" name="everywhere";
-                        "For me, in every workspace"
-                    }
-                }
+                (scope_field(workspace, MemoryScope::Workspace))
                 div.buttons { button name="do" value="add" { "Remember" } }
             }
         }
@@ -186,7 +207,7 @@ fn add_note_form(user: &BrowserUser, workspace: &str, page_url: &str) -> Markup 
 }
 
 /// Renders a note as an item of the list. Only the note's author gets the editing controls.
-fn note_row(user: &BrowserUser, note: &Memory, page_url: &str) -> Markup {
+fn note_row(user: &BrowserUser, note: &Memory, workspace: &str, page_url: &str) -> Markup {
     html! {
         li.note {
             p.text { (note.text) }
@@ -200,15 +221,18 @@ fn note_row(user: &BrowserUser, note: &Memory, page_url: &str) -> Markup {
                     ", " (relative_time(note.created_at))
                 }
             }
-            @if note.author == user.principal.user {
-                (note_controls(user, note, page_url))
+            @if note.forgotten_at.is_some() {
+                @let fields = [("do", "restore"), ("id", note.id.as_str())];
+                (user.action_form(page_url, &fields, "", html! { button.plain { "Restore" } }))
+            } @else if note.author == user.principal.user {
+                (note_controls(user, note, workspace, page_url))
             }
         }
     }
 }
 
 /// Renders the buttons that pin and forget a note, and the form that edits it.
-fn note_controls(user: &BrowserUser, note: &Memory, page_url: &str) -> Markup {
+fn note_controls(user: &BrowserUser, note: &Memory, workspace: &str, page_url: &str) -> Markup {
     let action_button = |action, label| {
         let button = html! { button.plain { (label) } };
         user.action_form(page_url, &[("do", action), ("id", note.id.as_str())], "", button)
@@ -229,6 +253,7 @@ fn note_controls(user: &BrowserUser, note: &Memory, page_url: &str) -> Markup {
                     input type="hidden" name="id" value=(note.id);
                     input type="hidden" name="base_digest" value=(note.digest());
                     (note_fields(&note.text, &tags.join(", ")))
+                    (scope_field(workspace, note.scope))
                     div.buttons { button name="do" value="edit" { "Save" } }
                 }
             }
@@ -247,8 +272,17 @@ fn note_fields(text: &str, tags: &str) -> Markup {
     }
 }
 
-/// Returns the name to show for a workspace: its folder if the project has no Git origin, and
-/// otherwise its id.
-fn workspace_label(id: &str) -> &str {
-    local_folder(id).unwrap_or(id)
+/// Renders the choice of a note's scope. Without a workspace, a note can only apply everywhere.
+fn scope_field(workspace: &str, scope: MemoryScope) -> Markup {
+    html! {
+        @if workspace == NO_WORKSPACE {
+            input type="hidden" name="everywhere" value="on";
+            p.muted { "It applies in every project, as you have none yet." }
+        } @else {
+            label.check {
+                input type="checkbox" name="everywhere" checked[scope == MemoryScope::User];
+                "For me, in every workspace"
+            }
+        }
+    }
 }

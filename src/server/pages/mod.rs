@@ -4,6 +4,7 @@
 //! and `app.js` adds live updates.
 
 mod account;
+mod api_operations;
 mod apis;
 mod browser;
 mod components;
@@ -15,8 +16,11 @@ mod history;
 mod layout;
 mod markdown;
 mod memory;
+mod paging;
+mod projects;
 mod roles;
 mod sessions;
+mod settings;
 mod skills;
 mod tokens;
 mod users;
@@ -44,16 +48,20 @@ const MAX_FORM_BYTES: usize = 4 * limits::PROMPT_BYTES.max;
 /// Returns all the routes of the web app.
 pub fn routes() -> Router<Arc<App>> {
     let signed_in = Router::new()
-        .route("/", get(sessions::list))
+        .route("/", get(sessions::list).post(sessions::remove_selected))
+        .route("/waiting", get(sessions::count_waiting))
+        .route("/projects", get(projects::list))
+        .route("/project", get(projects::show).post(projects::submit))
+        .route("/account", get(settings::show).post(settings::submit))
         .route("/pipelines", get(sessions::list_pipelines))
         .route("/sessions/new", get(sessions::new_form).post(sessions::start))
         .route("/sessions/{id}", get(sessions::show).post(sessions::control))
         .route("/sessions/{id}/stream", get(sessions::stream))
-        .route("/sessions/{id}/changes", get(sessions::changes))
+        .route("/sessions/{id}/changes", get(sessions::changes).post(sessions::merge))
         .route("/files/{id}", get(files::preview))
         .route("/files/{id}/image", get(files::image))
         .route("/files/{id}/download", get(files::download))
-        .route("/workers", get(workers::list))
+        .route("/workers", get(workers::list).post(workers::submit))
         .route("/history", get(history::list))
         .route("/history/{id}", get(history::show).post(history::forget))
         .route("/memory", get(memory::list).post(memory::submit))
@@ -64,6 +72,7 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/cybos", get(cybos::list))
         .route("/cybos/{slug}", get(cybos::show).post(cybos::submit))
         .route("/apis", get(apis::list).post(apis::submit))
+        .route("/apis/{name}", get(api_operations::list).post(api_operations::set_key))
         .route("/tunnels/{id}", get(sessions::enter_tunnel))
         .route("/tokens", get(tokens::list).post(tokens::submit))
         .route("/users", get(users::list).post(users::submit))

@@ -14,7 +14,7 @@ use crate::model::name::Name;
 use crate::model::role::Role;
 use crate::model::text;
 use crate::ops::apis::ListApis;
-use crate::ops::roles::{CreateRole, EditRole, GetRole, ListRoles, RemoveRole};
+use crate::ops::roles::{CountRoleUses, CreateRole, EditRole, GetRole, ListRoles, RemoveRole};
 use crate::ops::skills::ListSkills;
 
 /// The length to which a role's instructions are shortened in the list.
@@ -75,12 +75,20 @@ fn role_row(role: &Role) -> Markup {
 /// Renders a role's page, with the forms that edit and delete it.
 pub async fn show(user: BrowserUser, Path(name): Path<String>) -> PageResult<Markup> {
     let role = user.call(GetRole { name: name.parse()? }).await?;
-    let skills = user.call(ListSkills::default()).await?;
+    let mut skills = user.call(ListSkills::default()).await?;
+    skills.sort_by_key(|skill| !role.skills.contains(&skill.name));
     let apis = user.call(ListApis).await?;
+    let (projects, servers, tokens) = user.call(CountRoleUses { name: role.name.clone() }).await?;
+    let uses = format!(
+        "It is used by {} and {}, and has {} and {}.",
+        text::plural(projects as usize, "project"),
+        text::plural(tokens as usize, "token"),
+        text::plural(servers as usize, "MCP server"),
+        text::plural(role.apis.len(), "API"),
+    );
     let subtitle = format!(
-        "Last changed by {}. To give it to a project: `{}`",
+        "Last changed by {}. {uses} Assign it on a project's page.",
         role.author.as_deref().unwrap_or_default(),
-        user.cli_command(&format!("roles assign {}", role.name))
     );
     let content = html! {
         (heading(role.name.as_str(), &subtitle, html! {}))
@@ -90,13 +98,17 @@ pub async fn show(user: BrowserUser, Path(name): Path<String>) -> PageResult<Mar
                 input type="hidden" name="base_digest" value=(role.digest());
                 label { "Instructions" (text_area("instructions", 10, &role.instructions)) }
                 @if !skills.is_empty() {
-                    fieldset.pair {
+                    fieldset {
                         legend { "Skills" }
-                        @for skill in &skills {
-                            label.check {
-                                input type="checkbox" name="skill" value=(skill.name)
-                                    checked[role.skills.contains(&skill.name)];
-                                (skill.name)
+                        input type="search" data-filter="skills" aria-label="Filter the skills"
+                            placeholder="Filter the skills";
+                        div #skills.pair.scrolling {
+                            @for skill in &skills {
+                                label.check {
+                                    input type="checkbox" name="skill" value=(skill.name)
+                                        checked[role.skills.contains(&skill.name)];
+                                    (skill.name)
+                                }
                             }
                         }
                     }
@@ -118,7 +130,7 @@ pub async fn show(user: BrowserUser, Path(name): Path<String>) -> PageResult<Mar
             (user.action_form(
                 &format!("/roles/{}", role.name),
                 &[("do", "delete")],
-                "Delete this role, for the whole team?",
+                &format!("Delete this role, for the whole team? {uses}"),
                 html! { button.plain.danger { "Delete role" } },
             ))
         }

@@ -6,12 +6,14 @@ use axum::extract::{Path, Query};
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::components::{Tone, badge, empty_state, heading, relative_time};
+use super::components::{Tone, badge, empty_state, heading, relative_time, search_box};
 use super::extractors::{BrowserUser, VerifiedForm, redirect};
 use super::layout::NavSection;
+use super::paging::{self, Page};
 use super::{PageResult, markdown};
+use crate::error::Result;
 use crate::model::name::Name;
-use crate::model::skill::{EnabledBy, SKILL_MD};
+use crate::model::skill::{EnabledBy, SKILL_MD, Skill};
 use crate::model::skill_md::SkillMd;
 use crate::model::text;
 use crate::ops::skills::{
@@ -23,7 +25,7 @@ use crate::ops::skills::{
 const MAX_BODY_BYTES: usize = 256 << 10;
 /// The length to which a skill's description is shortened in the list.
 const MAX_SUMMARY_CHARS: usize = 240;
-const MAX_SKILLS_SHOWN: u32 = 100;
+const MAX_RANKED_SKILLS: u32 = 100;
 
 /// The query string of the list of skills.
 #[derive(Default, Deserialize)]
@@ -31,30 +33,24 @@ const MAX_SKILLS_SHOWN: u32 = 100;
 pub struct SkillsQuery {
     /// The words to search for.
     q: String,
+    page: u32,
 }
 
 /// Renders the list of skills, or only those that match the search.
 pub async fn list(user: BrowserUser, Query(query): Query<SkillsQuery>) -> PageResult<Markup> {
     let search_words = query.q.trim();
     let skills = if search_words.is_empty() {
-        user.call(ListSkills { limit: Some(MAX_SKILLS_SHOWN) }).await?
+        user.call(ListSkills { limit: Some(paging::limit_for(query.page)) }).await?
     } else {
-        let search = SearchSkills {
-            query: search_words.to_owned(),
-            limit: MAX_SKILLS_SHOWN,
-            for_agent: false,
-        };
-        user.call(search).await?
+        search(&user, search_words).await?
     };
+    let page = Page::new(skills, query.page);
+    let skills = &page.items;
     let content = html! {
         (heading("Skills", "The team's library, which every agent can load from.", html! {}))
         div.stack {
             @if !skills.is_empty() || !query.q.is_empty() {
-                form.search role="search" {
-                    input type="search" name="q" value=(query.q) aria-label="Search the skills"
-                        placeholder="Search the skills";
-                    button.quiet { "Search" }
-                }
+                form.search role="search" { (search_box("Search the skills", &query.q)) }
             }
             @if skills.is_empty() && !search_words.is_empty() {
                 (empty_state(
@@ -70,7 +66,7 @@ pub async fn list(user: BrowserUser, Query(query): Query<SkillsQuery>) -> PageRe
                 ))
             } @else {
                 ul.rows {
-                    @for skill in &skills {
+                    @for skill in skills {
                         li {
                             div.grow {
                                 a.cover href={ "/skills/" (skill.name) } { (skill.name) }
@@ -85,15 +81,26 @@ pub async fn list(user: BrowserUser, Query(query): Query<SkillsQuery>) -> PageRe
                         }
                     }
                 }
-                @if skills.len() == MAX_SKILLS_SHOWN as usize {
-                    p.muted {
-                        "These are the first " (MAX_SKILLS_SHOWN) ". Search to find the others."
-                    }
-                }
+                (page.links("/skills", &[("q", &query.q)]))
             }
         }
     };
     Ok(user.render_page(NavSection::Skills, "Skills", content))
+}
+
+/// Returns the skills that match `words`, and then those that have them as a part of a word.
+async fn search(user: &BrowserUser, words: &str) -> Result<Vec<Skill>> {
+    let search =
+        SearchSkills { query: words.to_owned(), limit: MAX_RANKED_SKILLS, for_agent: false };
+    let mut found = user.call(search).await?;
+    let mut others = user.call(ListSkills::default()).await?;
+    let part = words.to_lowercase();
+    others.retain(|skill| {
+        format!("{} {}", skill.name, skill.description).to_lowercase().contains(&part)
+    });
+    others.retain(|skill| found.iter().all(|ranked| ranked.name != skill.name));
+    found.append(&mut others);
+    Ok(found)
 }
 
 /// Renders a skill's page: its `SKILL.md`, and the lists of its files and its versions.

@@ -28,7 +28,9 @@ pub async fn submit(form: VerifiedForm) -> PageResult {
             let is_owner = form.non_empty("owner").is_some();
             viewer.call(InviteUser { name, is_owner }).await?
         }
-        "reset" => viewer.call(ResetUser { name }).await?,
+        action @ ("reset" | "reinstate") => {
+            viewer.call(ResetUser { name, refuses_removed: action == "reset" }).await?
+        }
         "remove" => {
             viewer.call(RemoveUser { name, unshare: false }).await?;
             return redirect("/users");
@@ -51,7 +53,8 @@ async fn users_page(viewer: &BrowserUser, notice: Markup) -> PageResult<Markup> 
     let content = html! {
         (heading(
             "Users",
-            "They share the skills, roles and cybos. Each one's sessions and notes are private.",
+            "They share the skills, roles and cybos. Sessions are private, and so are notes, \
+             except in a project that their author shares.",
             html! {},
         ))
         div.stack {
@@ -107,7 +110,7 @@ fn user_row(viewer: &BrowserUser, user: &User) -> Markup {
             }
             @if *status == UserStatus::Removed {
                 (action_button(
-                    "reset",
+                    "reinstate",
                     "Let back in",
                     "Let this user back in, with their private notes?",
                 ))

@@ -4,38 +4,52 @@ use maud::{Markup, html};
 
 use super::PageResult;
 use super::components::{Tone, badge, heading, progress_bar, relative_time, url_with_query};
-use super::extractors::BrowserUser;
+use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
-use super::sessions::{agent_title, no_worker_notice};
+use super::sessions::{agent_title, no_worker_notice, tunnels_panel};
 use crate::agent::Engine;
 use crate::model::model_catalog::ModelCatalogStatus;
 use crate::model::quota::QuotaUsage;
 use crate::model::text;
 use crate::model::worker::{AgentInfo, Worker};
-use crate::ops::workers::ListWorkers;
+use crate::ops::tunnels::{CloseTunnel, ListTunnels};
+use crate::ops::workers::{ListWorkers, RemoveWorker};
 
 /// Renders the user's workers in order of name, with the live ones first.
 pub async fn list(user: BrowserUser) -> PageResult<Markup> {
     let mut workers = user.call(ListWorkers).await?;
     workers.sort_by_key(|worker| (!worker.is_live, worker.info.name.to_lowercase()));
     let has_live_worker = workers.iter().any(|worker| worker.is_live);
+    let tunnels = user.call(ListTunnels { session: None }).await?;
     let content = html! {
         (heading("Workers", "The machines that run your sessions.", html! {}))
         // `app.js` reloads the `#fresh` element periodically.
         div #fresh.stack {
             @if !has_live_worker { (no_worker_notice(&user)) }
-            @for worker in &workers { (worker_card(worker)) }
+            @for worker in &workers { (worker_card(&user, worker)) }
+            (tunnels_panel(&user, "/workers", &tunnels))
         }
     };
     Ok(user.render_page(NavSection::Workers, "Workers", content))
 }
 
-fn worker_card(worker: &Worker) -> Markup {
+/// Removes a worker or closes a tunnel, and redirects back to the list.
+pub async fn submit(form: VerifiedForm) -> PageResult {
+    let result = match form.text("do").as_str() {
+        "remove" => form.user.call(RemoveWorker { worker: form.text("worker") }).await,
+        "close" => form.user.call(CloseTunnel { id: form.text("tunnel"), key: None }).await,
+        _ => return Err(form.unknown_action()),
+    };
+    ok_if_gone(result)?;
+    redirect("/workers")
+}
+
+fn worker_card(user: &BrowserUser, worker: &Worker) -> Markup {
     let Worker { info, capabilities, is_live, seen_at, .. } = worker;
     let real_agents: Vec<&AgentInfo> =
         capabilities.agents.iter().filter(|agent| agent.name != Engine::Mock.name()).collect();
     html! {
-        section.card.stack {
+        section.card.stack id={ "w" (info.id) } {
             div.line {
                 div.grow {
                     h2.title {
@@ -55,6 +69,13 @@ fn worker_card(worker: &Worker) -> Markup {
                 @if *is_live {
                     @let url = url_with_query("/sessions/new", &[("worker", info.id.as_str())]);
                     a.button.quiet href=(url) { "New session" }
+                } @else {
+                    (user.action_form(
+                        "/workers",
+                        &[("do", "remove"), ("worker", info.id.as_str())],
+                        "Take this worker off the list? It comes back if it is started again.",
+                        html! { button.quiet { "Remove" } },
+                    ))
                 }
             }
             @if real_agents.is_empty() {

@@ -258,6 +258,21 @@ impl WebSession {
         send(method, url, &[("Cookie", &self.cookie)], form)
     }
 
+    /// Returns the page at `path`, which must exist.
+    #[track_caller]
+    pub fn page(&self, server: &Server, path: &str) -> String {
+        let response = self.send("GET", &format!("{}{path}", server.url), "");
+        assert_eq!(response.status, 200, "{path}: {}", response.body);
+        response.body
+    }
+
+    /// Posts `form` to `path`, with this browser's CSRF token.
+    pub fn post(&self, server: &Server, path: &str, form: &str) -> HttpResponse {
+        let home_page = self.send("GET", &server.url, "");
+        let form = format!("csrf_token={}&{form}", home_page.form_field("csrf_token"));
+        self.send("POST", &format!("{}{path}", server.url), &form)
+    }
+
     /// Runs a `cyborgy login` command line in `world`, and submits `decision` on the page that the
     /// command links to. Returns whether the command succeeded, and its stderr.
     pub fn run_device_login(

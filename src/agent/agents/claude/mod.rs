@@ -292,10 +292,12 @@ fn build_driver_args(options: &DriverOptions) -> Result<Vec<String>> {
             "--include-partial-messages",
             "--permission-prompt-tool=stdio",
             "--permission-mode=manual",
-            "--disallowedTools=AskUserQuestion,EnterPlanMode,ExitPlanMode",
         ])
         .map(str::to_owned)
         .collect();
+    if !options.can_ask_user {
+        args.push("--disallowedTools=AskUserQuestion,EnterPlanMode,ExitPlanMode".to_owned());
+    }
     args.extend(options.model_flag("--model"));
     if let Some(level) = options.thinking {
         // Claude Code calls the thinking level "effort", and its lowest is `low`. Lower levels are

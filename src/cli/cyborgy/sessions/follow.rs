@@ -10,13 +10,14 @@ use serde::Serialize;
 use super::RETRY_TIMEOUT;
 use super::show::{self, release_hint};
 use crate::cli::Exit;
-use crate::cli::console::{Console, format_tool_call};
+use crate::cli::console::{Console, TypedReply, format_request};
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::{BackendClient, Backoff};
 use crate::error::{Error, ErrorKind, Result};
+use crate::model::approval::{PendingApproval, Request};
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::ids::SessionId;
-use crate::model::session::{PendingApproval, Session, SessionKind, SessionStatus, StoredEvent};
+use crate::model::session::{Session, SessionKind, SessionStatus, StoredEvent};
 use crate::ops::sessions::{DecideApproval, ReadEvents, SessionPage};
 
 /// The exit status when stdout has lost its reader, which is 128 + SIGPIPE as in a shell. It is
@@ -76,7 +77,7 @@ pub async fn follow(
             page = reader.next_page() => page?,
             decision = console.read_approval(prompted_request.is_some()) => {
                 let answered_request = prompted_request.take().zip(decision);
-                let Some((request_id, is_allowed)) = answered_request else {
+                let Some((request_id, TypedReply { decision, is_always })) = answered_request else {
                     // A signal arrived instead of a decision.
                     console.end_line()?;
                     ui.status(reader.describe_how_to_stop());
@@ -85,7 +86,8 @@ pub async fn follow(
                 let decide = DecideApproval {
                     session: id.clone(),
                     request: request_id.clone(),
-                    is_allowed,
+                    decision,
+                    is_always,
                 };
                 if let Err(error) = client.call_with_retry(decide, RETRY_TIMEOUT).await {
                     ui.warn(error.message);
@@ -172,7 +174,14 @@ fn prompt_for_approval(
             continue;
         }
         console.end_line()?;
-        let was_asked = console.request_approval(&request.tool, &request.input);
+        let choices = match request.standing_approval() {
+            Some(standing) => {
+                format!("[y/N, n and a reason, or a to always allow {}]", standing.name)
+            }
+            None => "[y/N, or n and a reason]".to_owned(),
+        };
+        let is_question = matches!(request.view().request, Request::Questions(_));
+        let was_asked = !is_question && console.request_approval(request, &choices);
         if was_asked {
             return Ok(Some(request.id.clone()));
         }
@@ -210,14 +219,21 @@ pub async fn wait_for_turn_end(
     }
 }
 
-/// Returns a message that shows an approval request, and the commands that allow or refuse it. The
-/// tool call is never shortened, because its last part may be what decides its effect.
+/// Returns a message that shows an approval request, and the commands that allow or refuse it.
 pub fn approval_hint(session_id: &SessionId, request: &PendingApproval) -> String {
-    let PendingApproval { id, tool, input } = request;
+    let ids = format!("{session_id} {}", request.id);
+    let first_choice = match request.view().request {
+        Request::Questions(questions) => {
+            format!(
+                "Answer it: `cyborgy sessions approve {ids}{}`",
+                " --answer TEXT".repeat(questions.len())
+            )
+        }
+        _ => format!("Allow it: `cyborgy sessions approve {ids}`"),
+    };
     format!(
-        "Waiting for you · {}\n  Allow it: `cyborgy sessions approve {session_id} {id}`\n  \
-         Refuse it: `cyborgy sessions deny {session_id} {id}`",
-        format_tool_call(tool, input)
+        "Waiting for you · {}\n  {first_choice}\n  Refuse it: `cyborgy sessions deny {ids}`",
+        format_request(request)
     )
 }
 
@@ -240,16 +256,17 @@ fn exit_for_outcome(outcome: &TurnOutcome, session: &Session) -> Result<Exit> {
     let id = &session.id;
     let agent = &session.settings.agent;
     let error = match outcome {
-        TurnOutcome::Completed => return Ok(Exit::SUCCESS),
+        TurnOutcome::Completed | TurnOutcome::Paused { .. } => return Ok(Exit::SUCCESS),
         TurnOutcome::Failed { .. }
             if session.kind == SessionKind::Worker && !outcome.has_hint() =>
         {
             let hint = format!("continue with `cyborgy sessions send {id} PROMPT`");
             Error::failed(format!("the turn {outcome}")).hint(hint)
         }
-        TurnOutcome::Failed { .. } | TurnOutcome::Cancelled | TurnOutcome::Unknown(_) => {
-            Error::failed(format!("the turn {outcome}"))
-        }
+        TurnOutcome::Failed { .. }
+        | TurnOutcome::Unresolved { .. }
+        | TurnOutcome::Cancelled
+        | TurnOutcome::Unknown(_) => Error::failed(format!("the turn {outcome}")),
         TurnOutcome::Interrupted if session.kind == SessionKind::Pipeline => {
             let hint = format!(
                 "if the pipeline is not running, run `cybervisor resume` in {}",

@@ -1,7 +1,9 @@
 //! Implements `cyborgy sessions`, which starts, inspects and controls agent sessions.
 
 mod adopt;
+mod decide;
 mod follow;
+mod merge;
 mod show;
 pub mod start;
 
@@ -12,7 +14,6 @@ use clap::{Args, Subcommand};
 use self::follow::FollowUntil;
 use self::start::{SendArgs, StartArgs};
 use crate::cli::Exit;
-use crate::cli::console::format_tool_call_short;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::{AppContext, BackendClient};
 use crate::error::{Error, ErrorKind, Result};
@@ -21,8 +22,9 @@ use crate::model::event::TurnOutcome;
 use crate::model::session::Session;
 use crate::model::text;
 use crate::ops::sessions::{
-    AwaitMaintenance, DecideApproval, GetSession, ListSessions, MaintenanceKind, MaintenanceState,
-    ReleaseHeldTurns, RemoveSession, RemoveWorktree, StopSession,
+    AwaitMaintenance, ClearStandingApprovals, GetSession, ListSessions, MaintenanceKind,
+    MaintenanceState, ReleaseHeldTurns, RemoveSession, RemoveWorktree, SessionFilter, StopSession,
+    WithdrawTurn,
 };
 
 /// How long a store call that is safe to repeat is retried, in case the server is restarting.
@@ -41,14 +43,64 @@ pub enum Command {
     /// Turn a conversation from an agent's terminal into a session on this machine's worker
     Adopt(adopt::AdoptArgs),
     /// Allow what the agent has asked to do
-    Approve(DecisionArgs),
+    Approve {
+        #[command(flatten)]
+        request: decide::RequestArgs,
+        /// Also allow the same command, or edits to the same files, for the rest of the session
+        #[arg(long)]
+        always: bool,
+        /// Answer the agent's question; give one for each question, in order
+        #[arg(long, value_name = "TEXT", conflicts_with = "always")]
+        answer: Vec<String>,
+    },
     /// Refuse it
-    Deny(DecisionArgs),
+    Deny {
+        #[command(flatten)]
+        request: decide::RequestArgs,
+        /// Tell the agent why, or what to do instead
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+    },
+    /// Take back all that `approve --always` has allowed in a session
+    AskAgain(SessionIdArgs),
+    /// Print what a session has changed, as its worker last saw it
+    Diff {
+        #[command(flatten)]
+        session: SessionIdArgs,
+        /// Only list the files, with the numbers of added and removed lines
+        #[arg(long)]
+        stat: bool,
+        #[command(flatten)]
+        format: OutputFormat,
+    },
+    /// Commit the work in a session's worktree, and merge it into the branch of its folder
+    Merge {
+        #[command(flatten)]
+        session: SessionIdArgs,
+        /// The commit's message [default: the session's title]
+        #[arg(long, short, value_name = "TEXT")]
+        message: Option<String>,
+        /// On a conflict, ask the session's agent to resolve it
+        #[arg(long)]
+        resolve: bool,
+        #[command(flatten)]
+        format: OutputFormat,
+    },
+    /// Take back one prompt that is still queued
+    Withdraw {
+        #[command(flatten)]
+        session: SessionIdArgs,
+        /// The number of its turn [default: the last]
+        turn: Option<u32>,
+    },
     /// List your sessions: those that need you, and then the latest
     List {
         /// Show at most this many
         #[arg(long, value_name = "N", default_value_t = 50)]
         limit: u32,
+        /// Show only those with this text in their title, folder or agent
+        #[arg(long, value_name = "TEXT")]
+        search: Option<String>,
         #[command(flatten)]
         format: OutputFormat,
     },
@@ -89,21 +141,6 @@ pub struct SessionIdArgs {
     id: String,
 }
 
-#[derive(Debug, Args)]
-pub struct DecisionArgs {
-    #[command(flatten)]
-    session: SessionIdArgs,
-    /// The request's id [default: the only one that waits]
-    request: Option<String>,
-}
-
-/// The user's response to an approval request.
-#[derive(PartialEq)]
-enum Decision {
-    Allow,
-    Deny,
-}
-
 /// Runs a subcommand of `cyborgy sessions`.
 pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let client = &app.client()?;
@@ -111,10 +148,33 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
         Command::Start(args) => return start::start(args, app, ui).await,
         Command::Send(args) => return start::send(args, app, ui).await,
         Command::Adopt(args) => return adopt::run(args, app, ui).await,
-        Command::Approve(args) => decide_approval(args, Decision::Allow, client, ui).await?,
-        Command::Deny(args) => decide_approval(args, Decision::Deny, client, ui).await?,
-        Command::List { limit, format } => {
-            let list = client.call(ListSessions { limit, kind: None }).await?;
+        Command::Approve { request, always, answer } => {
+            decide::approve(request, always, answer, client, ui).await?;
+        }
+        Command::Deny { request, reason } => decide::deny(request, reason, client, ui).await?,
+        Command::AskAgain(args) => {
+            let session = args.fetch_session(client).await?;
+            client.call(ClearStandingApprovals { session: session.id }).await?;
+            ui.status("The agent has to ask about everything again.");
+        }
+        Command::Diff { session, stat, format } => {
+            merge::print_diff(&session.fetch_session(client).await?, stat, format, client, ui)
+                .await?;
+        }
+        Command::Merge { session, message, resolve, format } => {
+            let session = session.fetch_session(client).await?;
+            merge::merge(&session, message, resolve, format, client, ui).await?;
+        }
+        Command::Withdraw { session, turn } => {
+            let session = session.fetch_session(client).await?;
+            let turn = turn.unwrap_or(session.turn_count);
+            client.call(WithdrawTurn { session: session.id, turn }).await?;
+            ui.status(format!("Withdrew the prompt of turn {turn}."));
+        }
+        Command::List { limit, search, format } => {
+            let filter =
+                SessionFilter { text: search.unwrap_or_default(), ..SessionFilter::default() };
+            let list = client.call(ListSessions { limit, kind: None, filter }).await?;
             ui.show(format, &list.sessions, |sessions| show::print_table(sessions, ui))?;
             for error in &list.damaged {
                 ui.warn(format!("{}; `cyborgy doctor` says how to remove it", error.message));
@@ -167,40 +227,6 @@ impl SessionIdArgs {
     async fn fetch_session(&self, client: &BackendClient<'_>) -> Result<Session> {
         client.call_with_retry(GetSession { id: self.id.clone() }, RETRY_TIMEOUT).await
     }
-}
-
-/// Allows or refuses the approval request that `args` names, or else the only pending one.
-async fn decide_approval(
-    args: DecisionArgs,
-    decision: Decision,
-    client: &BackendClient<'_>,
-    ui: &Ui,
-) -> Result<()> {
-    let Session { id: session_id, approvals, .. } = args.session.fetch_session(client).await?;
-    let hint = format!("run `cyborgy sessions show {session_id}` to see the pending requests");
-    let request_id = match (args.request, approvals.as_slice()) {
-        (Some(request_id), _) => request_id,
-        (None, [only_request]) => only_request.id.clone(),
-        (None, []) => {
-            return Err(Error::not_found("this session has no pending request").hint(hint));
-        }
-        (None, _) => {
-            return Err(Error::usage("several requests are pending, so name one").hint(hint));
-        }
-    };
-    let is_allowed = decision == Decision::Allow;
-    let decide = DecideApproval { session: session_id, request: request_id.clone(), is_allowed };
-    client.call_with_retry(decide, RETRY_TIMEOUT).await?;
-
-    let verb = if is_allowed { "Allowed" } else { "Denied" };
-    match approvals.iter().find(|request| request.id == request_id) {
-        Some(request) => {
-            let tool_call = format_tool_call_short(&request.tool, &request.input);
-            ui.status(format!("{verb} {tool_call}"));
-        }
-        None => ui.status(format!("{verb} already.")),
-    }
-    Ok(())
 }
 
 /// Cancels a session's turns. Returns once the agent has exited, or once the lease (the worker's
@@ -305,14 +331,6 @@ async fn wait_for_maintenance(
     kind: MaintenanceKind,
     client: &BackendClient<'_>,
 ) -> Result<MaintenanceState> {
-    let Some(worker) = session.settings.worker_id() else {
-        return Ok(MaintenanceState::NotRequested);
-    };
-    let request = AwaitMaintenance { session: session.id.clone(), kind, worker: worker.clone() };
-    loop {
-        match client.call_with_retry(request.clone(), RETRY_TIMEOUT).await? {
-            MaintenanceState::Pending => {}
-            state => return Ok(state),
-        }
-    }
+    let call = |request| client.call_with_retry(request, RETRY_TIMEOUT);
+    AwaitMaintenance::until_settled(session, kind, call).await
 }

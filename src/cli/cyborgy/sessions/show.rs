@@ -1,7 +1,7 @@
 //! Formats sessions as text for `cyborgy sessions list` and `cyborgy sessions show`.
 
 use crate::cli::Ui;
-use crate::cli::console::format_tool_call;
+use crate::cli::console::format_request;
 use crate::cli::cyborgy::comma_separated;
 use crate::error::Result;
 use crate::model::cybo::ModelChoice;
@@ -39,7 +39,7 @@ pub fn print_details(session: &Session, ui: &Ui) -> Result<()> {
         ui.line(format!("\nWaiting for you: {held_prompts}\n  {hint}"))?;
     }
     for request in &session.approvals {
-        let tool_call = format_tool_call(&request.tool, &request.input);
+        let tool_call = format_request(request);
         ui.line(format!("\nWaiting for you: {tool_call}"))?;
         let hint = format!("  Allow it: `cyborgy sessions approve {id} {}`", request.id);
         ui.line(ui.rewrite_commands(&hint))?;

@@ -15,7 +15,7 @@ use crate::cli::Exit;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::{AppContext, Backend, DatabaseLocation};
 use crate::error::{Error, ErrorKind, Result};
-use crate::ops::workers::ListWorkers;
+use crate::ops::workers::{ListWorkers, RemoveWorker};
 use crate::release::TrustedKeys;
 use crate::sys::config::Config;
 use crate::sys::process;
@@ -43,6 +43,11 @@ pub enum Command {
     },
     /// List your workers on every machine
     List(OutputFormat),
+    /// Take a worker that is gone off that list
+    Remove {
+        /// Its name or id
+        worker: String,
+    },
     /// The manager that `start` leaves in the background
     #[command(hide = true)]
     Manage(WorkerIdentityArgs),
@@ -118,6 +123,10 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
         Command::Status(format) => return status::show(format, launcher, app, ui).await,
         Command::Logs { follow } => status::print_log(follow, launcher, ui).await?,
         Command::List(format) => status::list(format, app, ui).await?,
+        Command::Remove { worker } => {
+            app.call(RemoveWorker { worker: worker.clone() }).await?;
+            ui.status(format!("Removed the worker {worker}."));
+        }
         Command::Manage(identity) => {
             // A new Unix session keeps the terminal's Ctrl-C and hang-up from reaching the manager.
             process::detach_from_terminal();

@@ -1,60 +1,104 @@
-//! The Changes page, which shows the Git diff of a session's whole work tree against its base
-//! commit: the commit from which the session's work started.
+//! The Changes page, which shows the Git diff of a session's or a run's work, takes comments on its
+//! lines, and merges a worktree.
 
-use axum::extract::Path;
+use axum::extract::{Path, Query};
 use maud::{Markup, html};
+use serde::Deserialize;
 
-use super::panels;
+use super::{diff, panels};
+use crate::error::{Error, Result};
+use crate::model::diff::{FileDiff, split_by_file};
+use crate::model::session::{Session, SessionKind};
 use crate::model::text;
-use crate::ops::sessions::{GetDiff, GetSession};
+use crate::ops::sessions::{
+    AwaitMaintenance, GetDiff, GetSession, MaintenanceKind, MergeOutcome, MergeWorktree,
+};
 use crate::server::pages::PageResult;
-use crate::server::pages::components::{empty_state, relative_time};
-use crate::server::pages::extractors::BrowserUser;
+use crate::server::pages::components::{
+    empty_state, error_alert, hidden_field, relative_time, url_with_query,
+};
+use crate::server::pages::extractors::{BrowserUser, VerifiedForm};
 use crate::server::pages::layout::NavSection;
+use crate::sys;
 
-/// A file's diff starts collapsed if it has more lines than this.
-const MAX_EXPANDED_LINES: usize = 400;
-/// The prefixes of the lines in a file's diff header that are not shown, because they only identify
-/// the file again.
-const HIDDEN_HEADER_PREFIXES: [&str; 4] = ["index ", "--- ", "+++ ", "similarity "];
+/// A file with more lines than this is shown only on a page of its own.
+const MAX_INLINE_FILE_LINES: usize = 400;
+/// So is each file after the list has this many lines.
+const MAX_INLINE_LINES: usize = 3000;
+/// The length to which a line is shortened in a comment on it.
+const MAX_QUOTED_CHARS: usize = 200;
 
-/// The part of a diff that is about one file.
-struct FileDiff<'a> {
-    name: &'a str,
-    /// The lines to show, which exclude the header lines that only identify the file.
-    lines: Vec<&'a str>,
+/// The query string of the page.
+#[derive(Default, Deserialize)]
+pub struct ChangesQuery {
+    /// The path of the only file to show.
+    file: Option<String>,
+    /// The index, in that file's diff, of the line to comment on.
+    line: Option<usize>,
 }
 
-/// Renders the diff that the session's worker reported last.
-pub async fn changes(user: BrowserUser, Path(id): Path<String>) -> PageResult<Markup> {
+/// Renders the diff that was stored last.
+pub async fn changes(
+    user: BrowserUser,
+    Path(id): Path<String>,
+    Query(query): Query<ChangesQuery>,
+) -> PageResult<Markup> {
+    changes_page(&user, id, &query, html! {}).await
+}
+
+/// Merges the session's worktree, and renders the page with the result.
+pub async fn merge(Path(id): Path<String>, form: VerifiedForm) -> PageResult<Markup> {
+    let user = &form.user;
+    let session = user.call(GetSession { id: id.clone() }).await?;
+    user.call(MergeWorktree { session: session.id.clone(), message: form.non_empty("message") })
+        .await?;
+    let state =
+        AwaitMaintenance::until_settled(&session, MaintenanceKind::Merge, |op| user.call(op))
+            .await?;
+    let outcome = state.into_merge_outcome(&session)?;
+    let card = merge_result_card(user, &session, &outcome)?;
+    changes_page(user, id, &ChangesQuery::default(), card).await
+}
+
+async fn changes_page(
+    user: &BrowserUser,
+    id: String,
+    query: &ChangesQuery,
+    merge_result: Markup,
+) -> PageResult<Markup> {
     let session = user.call(GetSession { id }).await?;
-    let diff = user.call(GetDiff { session: session.id.clone() }).await?;
-    let description = if session.settings.has_worktree {
-        "All changes in the session's worktree, committed or not"
-    } else {
-        "All changes in the repository since the session's base commit, committed or not"
-    };
+    let stored = user.call(GetDiff { session: session.id.clone() }).await?;
+    let parts = split_by_file(stored.as_ref().map_or("", |(patch, _)| patch));
+    let files: Vec<_> = parts.into_iter().map(FileDiff::parse).collect();
+    let chosen_file = files.iter().find(|file| Some(&file.path) == query.file.as_ref());
     let is_changes_page = true;
     let content = html! {
         (panels::header(&session, is_changes_page))
-        // `app.js` reloads the `#fresh` element periodically.
-        div #fresh.stack {
-            @match &diff {
-                None => (empty_state(
-                    "No diff",
-                    "The session's folder is not in a Git repository, or no turn has ended yet.",
-                    &[],
-                )),
-                Some((diff, _)) if diff.is_empty() => (empty_state(
-                    "No changes",
-                    "Git shows no changes since the session's base commit.",
-                    &[],
-                )),
-                Some((diff, taken_at)) => {
-                    p.muted {
-                        (description) ", as the worker saw them " (relative_time(*taken_at)) "."
+        div.stack {
+            (merge_result)
+            @if let Some(file) = chosen_file {
+                p { a href={ "/sessions/" (session.id) "/changes" } { "All files" } }
+                (render_file(user, &session, file, query.line)?)
+            } @else {
+                @if session.settings.has_worktree { (merge_form(user, &session)) }
+                // `app.js` reloads the `#fresh` element periodically.
+                div #fresh.stack {
+                    @match &stored {
+                        None => (no_diff_notice(&session)),
+                        Some(_) if files.is_empty() => (empty_state(
+                            "No changes",
+                            "Git shows no changes since the session's base commit.",
+                            &[],
+                        )),
+                        Some((_, taken_at)) => {
+                            p.muted {
+                                (text::plural(files.len(), "changed file")) ", committed or not, as of "
+                                (relative_time(*taken_at)) "."
+                                @if session.kind == SessionKind::Worker { " Choose a line's number to comment on it." }
+                            }
+                            (render_files(user, &session, &files)?)
+                        }
                     }
-                    @for file in split_by_file(diff) { (render_file_diff(&file)) }
                 }
             }
         }
@@ -62,66 +106,104 @@ pub async fn changes(user: BrowserUser, Path(id): Path<String>) -> PageResult<Ma
     Ok(user.render_page(NavSection::Sessions, panels::title(&session), content))
 }
 
-/// Splits the output of `git diff` into one part for each file.
-fn split_by_file(diff: &str) -> Vec<FileDiff<'_>> {
-    let mut files: Vec<FileDiff<'_>> = Vec::new();
-    let mut is_in_header = false;
-    for line in diff.lines() {
-        if let Some(paths) = line.strip_prefix("diff --git ") {
-            let name = parse_file_name(paths).unwrap_or(paths);
-            files.push(FileDiff { name, lines: Vec::new() });
-            is_in_header = true;
-            continue;
-        }
-        // The header ends where the first hunk starts.
-        if line.starts_with("@@") {
-            is_in_header = false;
-        }
-        let Some(file) = files.last_mut() else { continue };
-        if let Some(new_name) = line.strip_prefix("rename to ") {
-            file.name = new_name;
-            continue;
-        }
-        let is_hidden =
-            is_in_header && HIDDEN_HEADER_PREFIXES.iter().any(|prefix| line.starts_with(prefix));
-        if !is_hidden {
-            file.lines.push(line);
+fn no_diff_notice(session: &Session) -> Markup {
+    let cause = if session.kind == SessionKind::Pipeline {
+        "A run stores its diff when it ends, if it has changed a file. `cybervisor diff` shows it at any time."
+    } else {
+        "The session's folder is not in a Git repository, or no turn has ended yet."
+    };
+    empty_state("No diff", cause, &[])
+}
+
+fn merge_form(user: &BrowserUser, session: &Session) -> Markup {
+    html! {
+        form.search method="post" action={ "/sessions/" (session.id) "/changes" }
+            data-confirm={ "Commit this work, and merge it into the branch of " (session.settings.folder) "?" }
+        {
+            (user.csrf_field())
+            input name="message" value=(session.title) aria-label="The commit's message";
+            button { "Merge" }
         }
     }
-    files
 }
 
-/// Returns the file's name from the `a/NAME b/NAME` part of a `diff --git` line.
-///
-/// A name can contain spaces, so this splits the text in the middle. That works because the two
-/// names are equal, except for a renamed file, whose name is on a later `rename to` line.
-fn parse_file_name(paths: &str) -> Option<&str> {
-    let second_path = paths.get(paths.len() / 2 + 1..)?;
-    second_path.trim_matches('"').strip_prefix("b/")
+fn merge_result_card(
+    user: &BrowserUser,
+    session: &Session,
+    outcome: &MergeOutcome,
+) -> Result<Markup> {
+    let MergeOutcome::Conflict { into, .. } = outcome else {
+        return Ok(html! { p.card.reveal role="status" { (outcome.describe()) } });
+    };
+    let prompt = MergeOutcome::resolution_prompt(into);
+    let fields = [("do", "send"), ("idempotency_key", &sys::new_id()?), ("prompt", &prompt)];
+    let button = html! { button { "Ask the agent to resolve it" } };
+    Ok(html! {
+        div.card.stack {
+            (error_alert(Some(&Error::conflict(outcome.describe()))))
+            (user.action_form(&format!("/sessions/{}", session.id), &fields, "", button))
+        }
+    })
 }
 
-fn render_file_diff(file: &FileDiff<'_>) -> Markup {
-    let FileDiff { name, lines } = file;
-    let added_lines = lines.iter().filter(|line| line.starts_with('+')).count();
-    let removed_lines = lines.iter().filter(|line| line.starts_with('-')).count();
-    html! {
-        details.diff open[lines.len() <= MAX_EXPANDED_LINES] {
-            summary {
-                code.grow { (text::escape_control(name)) }
-                ins { "+" (added_lines) }
-                del { "−" (removed_lines) }
-            }
+/// Renders every file: the small ones in full, and the others as links.
+fn render_files(user: &BrowserUser, session: &Session, files: &[FileDiff]) -> Result<Markup> {
+    let mut lines_left = MAX_INLINE_LINES;
+    let mut blocks = Vec::new();
+    for file in files {
+        if file.lines.len() <= lines_left.min(MAX_INLINE_FILE_LINES) {
+            lines_left -= file.lines.len();
+            blocks.push(render_file(user, session, file, None)?);
+        } else {
+            blocks
+                .push(html! { a.diff href=(file_url(file)) { (diff::file_summary(file)) "Show" } });
+        }
+    }
+    Ok(html! { @for block in blocks { (block) } })
+}
+
+fn file_url(file: &FileDiff) -> String {
+    url_with_query("changes", &[("file", &file.path)])
+}
+
+/// Renders a file's lines, with the form for a comment below the one at `commented_index`.
+fn render_file(
+    user: &BrowserUser,
+    session: &Session,
+    file: &FileDiff,
+    commented_index: Option<usize>,
+) -> Result<Markup> {
+    let url = file_url(file);
+    let lines: Vec<_> = file.numbered_lines().enumerate().collect();
+    let render_lines = |lines: &[(usize, (Option<usize>, &str))]| {
+        html! {
             pre {
-                @for line in lines {
-                    @let line = text::escape_control(line);
-                    @match line.chars().next() {
-                        Some('+') => ins { (line) },
-                        Some('-') => del { (line) },
-                        Some(' ') => span { (line) },
-                        _ => span.muted { (line) },
-                    }
+                @for (index, (number, line)) in lines {
+                    @let href = (session.kind == SessionKind::Worker).then(|| format!("{url}&line={index}"));
+                    (diff::line(html! { a.number href=[href] { (number.unwrap_or(0)) } }, line))
                 }
             }
         }
-    }
+    };
+    let Some(&(index, (Some(number), line))) = commented_index.and_then(|index| lines.get(index))
+    else {
+        return Ok(diff::file_block(file, render_lines(&lines)));
+    };
+    let subject = format!(
+        "In {}, at line {number}:\n> {}",
+        file.path,
+        text::truncate(line, MAX_QUOTED_CHARS)
+    );
+    let body = html! {
+        (render_lines(&lines[..=index]))
+        form.stack method="post" action={ "/sessions/" (session.id) } {
+            (user.csrf_field())
+            (hidden_field("idempotency_key", &sys::new_id()?))
+            (hidden_field("subject", &subject))
+            label { "Your comment on this line" textarea name="prompt" rows="3" required autofocus {} }
+            div.buttons { button name="do" value="send" { "Send to the agent" } }
+        }
+        (render_lines(&lines[index + 1..]))
+    };
+    Ok(diff::file_block(file, body))
 }

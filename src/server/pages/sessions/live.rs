@@ -11,21 +11,22 @@ use serde::Deserialize;
 use super::new::{self, agent_title};
 use super::panels::{self, MAX_FILES_SHOWN};
 use super::transcript::Transcript;
+use super::{remove, requests};
 use crate::error::Result;
-use crate::history;
 use crate::model::event::Event;
 use crate::model::ids::{SessionId, WorkerId};
 use crate::model::session::{Session, SessionKind, StoredEvent};
 use crate::model::worker::Worker;
 use crate::ops::files::ListFiles;
 use crate::ops::sessions::{
-    DecideApproval, ReadEvents, ReleaseHeldTurns, RemoveSession, SendTurn, SessionPage, StopSession,
+    ClearStandingApprovals, ListOpenPrompts, ReadEvents, ReleaseHeldTurns, SendTurn, SessionPage,
+    StopSession, WithdrawTurn,
 };
 use crate::ops::tunnels::{CloseTunnel, ListTunnels};
 use crate::ops::workers::ListWorkers;
 use crate::server::pages::PageResult;
 use crate::server::pages::components::select_option;
-use crate::server::pages::extractors::{BrowserUser, VerifiedForm, redirect};
+use crate::server::pages::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use crate::server::pages::layout::NavSection;
 use crate::sys;
 
@@ -61,20 +62,25 @@ pub async fn show(
     let entries = read_entries_before(&user, &id, end_number).await?;
     let first_number = entries.first().map_or(end_number.max(1), |entry| entry.number);
     let mut transcript = Transcript::starting_after(first_number - 1, is_pipeline);
-    for entry in entries {
+    let is_live = before.is_none();
+    let open_prompts = user.call(ListOpenPrompts { session: id.clone() }).await?;
+    // A prompt that was queued long ago belongs below the latest events.
+    let is_off_the_page = |prompt: &&StoredEvent| {
+        is_live && prompt.number < first_number && Some(prompt.turn) > session.current_turn
+    };
+    for entry in open_prompts.iter().filter(is_off_the_page).cloned().chain(entries) {
         transcript.push(entry);
     }
 
     let files = user.call(ListFiles { session: Some(id.clone()), limit: MAX_FILES_SHOWN }).await?;
     let tunnels = user.call(ListTunnels { session: Some(id.clone()) }).await?;
-    let is_live = before.is_none();
     let stream_path = is_live.then(|| format!("/sessions/{id}/stream"));
     let is_changes_page = false;
     let content = html! {
         (panels::header(&session, is_changes_page))
         div.session {
-            aside.stack aria-label="About this session" {
-                (super::tunnels::panel(&user, &session, &tunnels))
+            aside #about.stack aria-label="About this session" {
+                (super::tunnels::panel(&user, &format!("/sessions/{id}"), &tunnels))
                 (panels::sent_files(&session, &files))
                 (panels::details(&user, &session))
             }
@@ -88,9 +94,7 @@ pub async fn show(
                 }
                 @if is_live {
                     (panels::pending_requests(&user, &session, has_live_worker))
-                    p.remark.warning #offline role="status" hidden {
-                        "The connection is lost. Trying again…"
-                    }
+                    (panels::queue(&user, &session, &open_prompts, has_live_worker))
                     @match session.kind {
                         SessionKind::Worker => (prompt_form(&user, &session).await?),
                         SessionKind::Launch => p.muted {
@@ -116,23 +120,24 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
     match form.text("do").as_str() {
         "send" => {
             let idempotency_key = form.text("idempotency_key");
+            // A comment on a line of the diff has that line as its subject.
+            let subject = form.non_empty("subject").map(|subject| subject + "\n\n");
             let send_turn = SendTurn {
                 session: session.parse()?,
                 id: idempotency_key.parse()?,
-                prompt: form.text("prompt"),
+                prompt: subject.unwrap_or_default() + &form.text("prompt"),
                 masked_prompt: None,
                 overrides: new::parse_overrides(&form)?,
             };
             user.call(send_turn).await?;
         }
-        action @ ("allow" | "deny") => {
-            let request = form.text("request");
-            let is_allowed = action == "allow";
-            user.call(DecideApproval { session: session.parse()?, request, is_allowed }).await?;
+        "allow" | "always" | "deny" => requests::decide(session, &form).await?,
+        "ask-again" => user.call(ClearStandingApprovals { session: session.parse()? }).await?,
+        "withdraw" => {
+            let turn = form.number("turn")?.unwrap_or(0);
+            user.call(WithdrawTurn { session: session.parse()?, turn }).await?;
         }
-        "close" => {
-            user.call(CloseTunnel { id: form.text("tunnel"), key: None }).await?;
-        }
+        "close" => ok_if_gone(user.call(CloseTunnel { id: form.text("tunnel"), key: None }).await)?,
         // This runs the queued prompts that were held back for the user to confirm.
         "release" => {
             user.call(ReleaseHeldTurns { session: session.parse()? }).await?;
@@ -141,10 +146,7 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
             user.call(StopSession { session: session.parse()? }).await?;
         }
         "remove" => {
-            user.call(RemoveSession { session: session.clone() }).await?;
-            if let Some(app) = user.own_machine() {
-                history::remove_session(app, &session).await?;
-            }
+            remove::remove(user, &session, form.non_empty("force").is_some()).await?;
             return redirect("/");
         }
         _ => return Err(form.unknown_action()),

@@ -2,18 +2,22 @@
 //! its transcript and panels.
 
 mod changes;
+mod diff;
 mod list;
 mod live;
 mod new;
 mod panels;
+mod remove;
+mod requests;
 mod route;
 mod stream;
 mod transcript;
 mod tunnels;
 
-pub use self::changes::changes;
-pub use self::list::{list, list_pipelines};
+pub use self::changes::{changes, merge};
+pub use self::list::{count_waiting, list, list_pipelines, session_list};
 pub use self::live::{control, show};
 pub use self::new::{agent_title, new_form, no_worker_notice, start};
+pub use self::remove::remove_selected;
 pub use self::stream::stream;
-pub use self::tunnels::enter_tunnel;
+pub use self::tunnels::{enter_tunnel, panel as tunnels_panel};

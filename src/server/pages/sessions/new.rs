@@ -34,6 +34,7 @@ pub struct NewSessionQuery {
     cybo: String,
     /// The id of the worker to select.
     worker: String,
+    folder: String,
 }
 
 /// Renders the form that starts a session, or a notice if no worker is live.
@@ -65,7 +66,7 @@ pub async fn new_form(
                 label { "Worker" (worker_select(&workers, &query.worker)) }
                 label {
                     "Folder"
-                    input name="folder" placeholder="The worker's root, or a path from there"
+                    input name="folder" value=(query.folder) placeholder="The worker's root, or a path from there"
                         autocapitalize="none" spellcheck="false";
                 }
                 label {

@@ -5,20 +5,21 @@
 use maud::{Markup, html};
 
 use super::new::agent_title;
-use super::{route, transcript};
-use crate::model::event::TurnOutcome;
-use crate::model::session::{self, ApprovalPolicy, Session, SessionKind, SessionStatus};
+use super::{requests, route};
+use crate::model::event::{Event, TurnOutcome};
+use crate::model::session::{
+    self, ApprovalPolicy, Session, SessionKind, SessionStatus, StoredEvent,
+};
 use crate::model::text;
 use crate::ops::files::SentFile;
-use crate::server::pages::components::{Tone, badge, progress_bar};
+use crate::server::pages::components::{
+    Tone, badge, progress_bar, project_url, render_inline_code,
+};
 use crate::server::pages::extractors::BrowserUser;
 use crate::server::pages::files;
 
-/// The most lines that a tool's input can have and still count as short. The start of a longer
-/// input may be off a phone's screen, so its approval request says to read it from the top.
-const MAX_SHORT_INPUT_LINES: usize = 12;
-/// The same limit in bytes, for input whose lines wrap. It allows 40 bytes for each line.
-const MAX_SHORT_INPUT_BYTES: usize = 40 * MAX_SHORT_INPUT_LINES;
+/// The length to which a queued prompt is shortened.
+const MAX_QUEUED_PROMPT_CHARS: usize = 500;
 /// The maximum number of sent files that a session's page lists.
 pub const MAX_FILES_SHOWN: u32 = 100;
 
@@ -35,6 +36,14 @@ pub fn status_badge(session: &Session) -> Markup {
         (SessionStatus::Queued, _) => Tone::Plain,
         (SessionStatus::Ended, Some(TurnOutcome::Completed)) => Tone::Good,
         (_, None | Some(TurnOutcome::Completed | TurnOutcome::Cancelled)) => Tone::Plain,
+        (
+            _,
+            Some(
+                TurnOutcome::Paused { .. }
+                | TurnOutcome::Unresolved { .. }
+                | TurnOutcome::UsageLimited { .. },
+            ),
+        ) => Tone::Warning,
         (_, Some(_)) => Tone::Bad,
     };
     badge(tone, session.status_label())
@@ -58,14 +67,15 @@ pub fn header(session: &Session, is_changes_page: bool) -> Markup {
                 h1.clip.grow title=(title(session)) { bdi { (title(session)) } }
             }
             div.line {
-                @if session.kind == SessionKind::Worker {
-                    nav.tabs aria-label="This session" {
-                        (tab("", "Conversation", !is_changes_page))
-                        (tab("/changes", "Changes", is_changes_page))
-                    }
+                nav.tabs aria-label="This session" {
+                    @let first_label = if session.kind == SessionKind::Pipeline { "Run" } else { "Conversation" };
+                    (tab("", first_label, !is_changes_page))
+                    @if session.kind != SessionKind::Launch { (tab("/changes", "Changes", is_changes_page)) }
+                    a.stacked href={ "/sessions/" (session.id) "#about" } { "Details" }
                 }
                 (status_bar(session))
             }
+            p.remark.warning #offline role="status" hidden { "The connection is lost. Trying again…" }
         }
     }
 }
@@ -103,25 +113,7 @@ pub fn pending_requests(user: &BrowserUser, session: &Session, has_live_worker: 
     let page_path = format!("/sessions/{}", session.id);
     html! {
         div #requests.stack {
-            @for request in &session.approvals {
-                @let input = transcript::format_tool_input(&request.input);
-                form.card.request id={ "r" (request.id) } method="post" action=(page_path)
-                    data-stay
-                {
-                    (user.csrf_field())
-                    input type="hidden" name="request" value=(request.id);
-                    h2 {
-                        (agent_title(&session.settings.agent)) " asks to use "
-                        bdi { (text::escape_control(&request.tool)) }
-                    }
-                    pre { (input) }
-                    div.buttons {
-                        button name="do" value="allow" { "Allow" }
-                        button.quiet name="do" value="deny" { "Deny" }
-                        (long_input_warning(&input))
-                    }
-                }
-            }
+            @for request in &session.approvals { (requests::card(user, session, request)) }
             @if let Some(description) = session.describe_held() {
                 form.card.request #held method="post" action=(page_path) data-stay {
                     (user.csrf_field())
@@ -138,13 +130,32 @@ pub fn pending_requests(user: &BrowserUser, session: &Session, has_live_worker: 
     }
 }
 
-/// Renders a warning if the start of a tool's input may be off the screen, and otherwise nothing.
-fn long_input_warning(input: &str) -> Markup {
-    let line_count = input.lines().count();
+/// Renders the prompts that no agent has been given yet, each with a button that withdraws it.
+/// `app.js` hides their turns in the transcript, where they would look delivered.
+pub fn queue(
+    user: &BrowserUser,
+    session: &Session,
+    open_prompts: &[StoredEvent],
+    has_live_worker: bool,
+) -> Markup {
+    let is_stalled = session.describe_held().is_some()
+        || (session.status == SessionStatus::Queued && !has_live_worker);
+    let is_queued = |prompt: &&StoredEvent| is_stalled || Some(prompt.turn) > session.current_turn;
+    let prompts: Vec<_> = open_prompts.iter().filter(is_queued).collect();
+    let page_path = format!("/sessions/{}", session.id);
     html! {
-        @if line_count > MAX_SHORT_INPUT_LINES || input.len() > MAX_SHORT_INPUT_BYTES {
-            span.muted {
-                "The input is " (text::plural(line_count, "line")) " long. Read it from its top."
+        div #queue hidden[prompts.is_empty()] data-first-turn=[prompts.first().map(|prompt| prompt.turn)] {
+            @for prompt in prompts {
+                @if let Event::Prompt { text } = &prompt.event {
+                    div id={ "q" (prompt.turn) } {
+                        div.prompt.queued { (text::truncate(text, MAX_QUEUED_PROMPT_CHARS)) }
+                        form.caption method="post" action=(page_path) data-stay {
+                            (user.csrf_field())
+                            input type="hidden" name="turn" value=(prompt.turn);
+                            "Queued · " button.plain name="do" value="withdraw" { "Withdraw" }
+                        }
+                    }
+                }
             }
         }
     }
@@ -197,7 +208,9 @@ pub fn details(user: &BrowserUser, session: &Session) -> Markup {
                     }
                 }
             }
-            @if !is_busy { (delete_control(user, session)) }
+            @if let Some(id) = &session.workspace { p { a href=(project_url(id)) { "Its project" } } }
+            @if !session.standing_approvals.is_empty() { (standing_approvals(user, session)) }
+            @if !is_busy { (delete_form(user, session)) }
         }
     }
 }
@@ -231,24 +244,35 @@ fn detail_rows(session: &Session) -> [(&'static str, Option<String>); 14] {
     ]
 }
 
-/// Renders the Delete button. For a session with a worktree, renders instead the command that
-/// removes both the session and the worktree.
-fn delete_control(user: &BrowserUser, session: &Session) -> Markup {
-    let id = &session.id;
-    if session.settings.has_worktree {
-        return html! {
-            p.muted {
-                "To remove it and its worktree: "
-                code { (user.cli_command(&format!("sessions remove {id}"))) }
+/// Renders what the user has allowed for the rest of the session, and the button that takes it back.
+fn standing_approvals(user: &BrowserUser, session: &Session) -> Markup {
+    let button = html! { button.plain { "Ask me again" } };
+    html! {
+        section {
+            h2 { "Always allowed" }
+            @for standing in &session.standing_approvals {
+                p.sentence { (render_inline_code(&text::escape_control(&standing.name))) }
             }
-        };
+            (user.action_form(&format!("/sessions/{}", session.id), &[("do", "ask-again")], "", button))
+        }
     }
-    user.action_form(
-        &format!("/sessions/{id}"),
-        &[("do", "remove")],
-        "Delete this session and its files for good?",
-        html! { button.plain.danger { "Delete session" } },
-    )
+}
+
+/// Renders the form that deletes one session.
+fn delete_form(user: &BrowserUser, session: &Session) -> Markup {
+    let has_worktree = session.settings.has_worktree;
+    let things = if has_worktree { "its worktree and its files" } else { "its files" };
+    html! {
+        form.stack method="post" action={ "/sessions/" (session.id) }
+            data-confirm={ "Delete this session and " (things) " for good?" }
+        {
+            (user.csrf_field())
+            @if has_worktree {
+                label.check { input type="checkbox" name="force"; "Even with uncommitted work" }
+            }
+            div { button.plain.danger name="do" value="remove" { "Delete session" } }
+        }
+    }
 }
 
 /// Renders the list of files that the agent has sent. For a pipeline run, an empty list is hidden.

@@ -115,6 +115,7 @@ fn stage_status(stage: &StageProgress, is_running: bool) -> (Tone, String) {
         Some(StageState::Running) if is_running => (Tone::Busy, "running"),
         Some(StageState::Running) => (Tone::Bad, "cut short"),
         Some(StageState::Passed) => (Tone::Good, "passed"),
+        Some(StageState::Unresolved) => (Tone::Warning, "not approved"),
         Some(StageState::Failed) => (Tone::Bad, "did not pass"),
     };
     if stage.attempts > 1 {

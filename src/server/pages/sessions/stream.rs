@@ -19,7 +19,7 @@ use crate::error::Result;
 use crate::model::event::Event;
 use crate::model::session::{SessionKind, StoredEvent};
 use crate::ops::files::ListFiles;
-use crate::ops::sessions::{ReadEvents, SessionPage};
+use crate::ops::sessions::{ListOpenPrompts, ReadEvents, SessionPage};
 use crate::ops::tunnels::ListTunnels;
 use crate::server::pages::PageResult;
 use crate::server::pages::extractors::BrowserUser;
@@ -73,6 +73,7 @@ async fn send_changes(
     let mut previous_panels: Vec<String> = Vec::new();
     let mut files = Vec::new();
     let mut tunnels = Vec::new();
+    let mut open_prompts = Vec::new();
     let is_pipeline = batch.session.kind == SessionKind::Pipeline;
     let mut transcript = Transcript::starting_after(read_events.after, is_pipeline);
     loop {
@@ -86,6 +87,9 @@ async fn send_changes(
         if is_first_batch || entries.iter().any(may_change_tunnels) {
             tunnels = user.call(ListTunnels { session: Some(session.id.clone()) }).await?;
         }
+        if is_first_batch || entries.iter().any(may_change_queue) {
+            open_prompts = user.call(ListOpenPrompts { session: session.id.clone() }).await?;
+        }
         for entry in entries {
             read_events.after = entry.number;
             transcript.push(entry);
@@ -94,10 +98,11 @@ async fn send_changes(
         let current_panels = [
             panels::status_bar(&session),
             panels::pending_requests(user, &session, has_live_worker),
+            panels::queue(user, &session, &open_prompts, has_live_worker),
             panels::stop_button(&session),
             panels::details(user, &session),
             panels::sent_files(&session, &files),
-            super::tunnels::panel(user, &session, &tunnels),
+            super::tunnels::panel(user, &format!("/sessions/{}", session.id), &tunnels),
         ]
         .map(|panel| panel.into_string());
         let changed_blocks = transcript.take_changes();
@@ -135,4 +140,9 @@ fn may_change_files(entry: &StoredEvent) -> bool {
 /// event of their own, so this looks for the events that may accompany a change.
 fn may_change_tunnels(entry: &StoredEvent) -> bool {
     matches!(entry.event, Event::Notice { .. } | Event::TurnEnded { .. })
+}
+
+/// Returns whether the session's queued prompts have to be listed again after this event.
+fn may_change_queue(entry: &StoredEvent) -> bool {
+    matches!(entry.event, Event::Prompt { .. } | Event::Notice { .. } | Event::TurnEnded { .. })
 }

@@ -7,10 +7,13 @@
 
 use std::collections::BTreeMap;
 
+use anstream::adapter::strip_str;
+use jiff::Timestamp;
 use maud::{Markup, html};
 use serde_json::Value;
 
 use super::new::agent_title;
+use crate::model::approval::{describe_decision, format_fields};
 use crate::model::event::{Event, StageState, TurnOutcome};
 use crate::model::session::StoredEvent;
 use crate::model::text;
@@ -49,10 +52,14 @@ pub struct Transcript {
 /// One item of the transcript, such as a prompt, a text or a tool call.
 struct Block {
     turn: u32,
+    time: Timestamp,
     /// The block's first event. The later pieces of a text are appended to it.
     event: Event,
     /// The result, if the block is a tool call that has finished.
     result: Option<ToolResult>,
+    /// The id of the request for approval, if the block is a tool call that has needed one.
+    request_id: Option<String>,
+    is_denied: bool,
     /// Whether the block is new or has grown since the last [`Transcript::take_changes`].
     has_changed: bool,
 }
@@ -70,7 +77,7 @@ impl Transcript {
 
     /// Adds the next event, which starts a new block, extends an open one, or is not shown.
     pub fn push(&mut self, entry: StoredEvent) {
-        let StoredEvent { number, turn, event, .. } = entry;
+        let StoredEvent { number, turn, time, event } = entry;
         self.last_event_number = number;
         if self.try_extend_open_text(&event) {
             return;
@@ -83,8 +90,9 @@ impl Transcript {
             | Event::Pipeline { .. }
             | Event::TurnStarted { .. } => return,
             // The request and its buttons are in a panel. The transcript has only the decision.
-            Event::ApprovalRequest { .. } => {
+            Event::ApprovalRequest { id, input, .. } => {
                 self.open_text = None;
+                self.note_request(id, input);
                 return;
             }
             Event::ToolResult { id, output, is_error } => {
@@ -100,13 +108,46 @@ impl Transcript {
                 self.open_text = None;
                 self.open_calls.clear();
             }
-            Event::Notice { .. } | Event::Decision { .. } | Event::File { .. } => {
+            Event::Decision { id, is_allowed, .. } => {
+                self.open_text = None;
+                for block in
+                    self.blocks.values_mut().filter(|block| block.request_id.as_ref() == Some(id))
+                {
+                    block.is_denied = !is_allowed;
+                    block.has_changed = true;
+                }
+            }
+            Event::Notice { .. } | Event::Report { .. } | Event::File { .. } => {
                 self.open_text = None;
             }
             // The user can send a prompt in the middle of the agent's text, which stays open.
             Event::Prompt { .. } => {}
         }
-        self.blocks.insert(number, Block { turn, event, result: None, has_changed: true });
+        let block = Block {
+            turn,
+            time,
+            event,
+            result: None,
+            request_id: None,
+            is_denied: false,
+            has_changed: true,
+        };
+        self.blocks.insert(number, block);
+    }
+
+    /// Ties a request for approval to the open call with the same input, or else to the latest one.
+    fn note_request(&mut self, request_id: &str, request_input: &Value) {
+        let rank = |block_id: &&u64| {
+            let event = self.blocks.get(block_id).map(|block| &block.event);
+            (
+                matches!(event, Some(Event::ToolCall { input, .. }) if input == request_input),
+                **block_id,
+            )
+        };
+        let block_id = self.open_calls.values().max_by_key(rank).copied();
+        if let Some(block) = block_id.and_then(|id| self.blocks.get_mut(&id)) {
+            block.request_id = Some(request_id.to_owned());
+        }
     }
 
     /// Appends `event` to the open text or thinking block, if the two are of the same kind and the
@@ -132,7 +173,7 @@ impl Transcript {
         if let Some(block_id) = self.open_calls.remove(call_id)
             && let Some(block) = self.blocks.get_mut(&block_id)
         {
-            let output = text::truncate_middle(output, MAX_SHOWN_BYTES);
+            let output = text::truncate_middle(&strip_str(output).to_string(), MAX_SHOWN_BYTES);
             block.result = Some(ToolResult { output, is_error });
             block.has_changed = true;
         }
@@ -181,9 +222,13 @@ impl Block {
                     span.unseen { "You: " }
                     (text::truncate_middle(text, MAX_SHOWN_BYTES))
                 }
+                p.caption { (local_time(self.time)) }
             },
             // A pipeline's text may be a command's output, which Markdown rendering would alter.
-            Event::Text { text } if is_pipeline => html! { pre { (text) } },
+            Event::Text { text } if is_pipeline => html! { pre { (strip_str(text)) } },
+            Event::Report { text } => {
+                html! { section.card.report { (markdown::render(text, markdown::LineBreaks::Reflowed)) } }
+            }
             Event::Text { text } => markdown::render(text, markdown::LineBreaks::Kept),
             Event::Thinking { text } => html! {
                 details.fold {
@@ -192,13 +237,15 @@ impl Block {
                 }
             },
             Event::ToolCall { name, input, .. } => {
-                render_tool_call(name, input, self.result.as_ref())
+                render_tool_call(name, input, self.result.as_ref(), self.is_denied)
             }
-            Event::Decision { is_allowed: true, .. } => {
-                status_line(Tone::Good, html! { "You allowed it." })
-            }
-            Event::Decision { is_allowed: false, .. } => {
-                status_line(Tone::Bad, html! { "You denied it." })
+            Event::Decision { is_allowed, reply, always, .. } => {
+                let decision = describe_decision(*is_allowed, reply, always.as_deref());
+                let tone = if *is_allowed { Tone::Good } else { Tone::Bad };
+                status_line(
+                    tone,
+                    html! { "You " (render_inline_code(&text::escape_control(&decision))) },
+                )
             }
             Event::Notice { text } => status_line(Tone::Warning, html! { (text) }),
             Event::Rollover { reason, agent } => {
@@ -218,11 +265,14 @@ impl Block {
             Event::Stage { name, state: StageState::Running, text } => html! {
                 h2.stage {
                     bdi { (name) }
-                    span.muted { (text) }
+                    span.muted { (text) " · " (local_time(self.time)) }
                 }
             },
             Event::Stage { state: StageState::Passed, text, .. } => {
                 status_line(Tone::Good, html! { (text) })
+            }
+            Event::Stage { state: StageState::Unresolved, text, .. } => {
+                status_line(Tone::Warning, html! { (text) })
             }
             Event::Stage { state: StageState::Failed, text, .. } => {
                 status_line(Tone::Bad, html! { (text) })
@@ -241,13 +291,23 @@ impl Block {
     }
 }
 
+/// Renders a time in UTC, which `app.js` changes to the user's own time zone.
+fn local_time(time: Timestamp) -> Markup {
+    html! { time.local datetime=(time.strftime("%FT%TZ")) { (time.strftime("%F %R UTC")) } }
+}
+
 /// Renders a short message with a coloured bar at its side.
 fn status_line(tone: Tone, message: Markup) -> Markup {
     html! { p class={ "remark " (tone.css_class()) } { (message) } }
 }
 
 /// Renders a tool call as a summary line, which expands to show the input and the output.
-fn render_tool_call(name: &str, input: &Value, result: Option<&ToolResult>) -> Markup {
+fn render_tool_call(
+    name: &str,
+    input: &Value,
+    result: Option<&ToolResult>,
+    is_denied: bool,
+) -> Markup {
     // An MCP tool has a name like `mcp__server__tool`, of which only the last part is shown.
     let short_name = name.rsplit("__").next().unwrap_or(name);
     let is_error = result.is_some_and(|result| result.is_error);
@@ -259,7 +319,7 @@ fn render_tool_call(name: &str, input: &Value, result: Option<&ToolResult>) -> M
                     (text::truncate(short_name, MAX_SUMMARY_CHARS))
                 }
                 code.clip { (text::truncate(&summarize_input(input), MAX_SUMMARY_CHARS)) }
-                @if is_error { (badge(Tone::Bad, "error")) }
+                @if is_denied { (badge(Tone::Plain, "denied")) } @else if is_error { (badge(Tone::Bad, "error")) }
             }
             pre { (text::truncate_middle(&format_tool_input(input), MAX_SHOWN_BYTES)) }
             @if !output.is_empty() { pre.output { (output) } }
@@ -274,7 +334,10 @@ fn render_incomplete_turn(outcome: &TurnOutcome, is_pipeline: bool) -> Markup {
         _ if is_pipeline => "The run ",
         _ => "The turn ",
     };
-    status_line(Tone::Bad, html! { (subject) (render_inline_code(&outcome.to_string())) })
+    let has_not_failed =
+        matches!(outcome, TurnOutcome::Paused { .. } | TurnOutcome::Unresolved { .. });
+    let tone = if has_not_failed { Tone::Warning } else { Tone::Bad };
+    status_line(tone, html! { (subject) (render_inline_code(&outcome.to_string())) })
 }
 
 /// Returns whether more may be appended to a block that holds `text`.
@@ -291,38 +354,17 @@ fn ends_inside_code_block(text: &str) -> bool {
     fence_count % 2 == 1
 }
 
-/// Summarizes a tool call as the tool's name, followed by its input on one line.
-pub fn call_summary(tool: &str, input: &Value) -> String {
-    format!("{tool} {}", summarize_input(input))
-}
-
 /// Formats the whole of a tool's input, as one `key: value` entry for each field.
 ///
 /// Strings are shown without JSON quoting. Control characters are escaped, so that they cannot
 /// reorder the text on the screen.
-pub fn format_tool_input(input: &Value) -> String {
-    let formatted = match input.as_object() {
-        Some(fields) => {
-            let entries: Vec<String> =
-                fields.iter().map(|(key, value)| format_field(key, value)).collect();
-            entries.join("\n")
-        }
-        None => format_value(input),
+fn format_tool_input(input: &Value) -> String {
+    let formatted = match input {
+        Value::Object(fields) => format_fields(fields),
+        Value::String(text) => text.clone(),
+        _ => format!("{input:#}"),
     };
     text::escape_control(&formatted).into_owned()
-}
-
-fn format_field(key: &str, value: &Value) -> String {
-    // Continuation lines are indented, so that they cannot be mistaken for other fields.
-    format!("{key}: {}", format_value(value)).replace('\n', "\n  ")
-}
-
-/// Returns a string as it is, and any other value as pretty-printed JSON.
-fn format_value(value: &Value) -> String {
-    match value.as_str() {
-        Some(string) => string.to_owned(),
-        None => format!("{value:#}"),
-    }
 }
 
 /// Summarizes a tool's input on one line: the first of the [`SUMMARY_FIELDS`] that it has, or else

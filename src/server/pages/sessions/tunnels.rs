@@ -1,11 +1,10 @@
-//! The panel that lists a session's tunnels, and the redirect that lets a signed-in user into a
+//! The panel that lists tunnels, and the redirect that lets a signed-in user into a
 //! private tunnel of their own.
 
 use axum::extract::{Path, Query};
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use crate::model::session::Session;
 use crate::ops::tunnels::{Tunnel, relay};
 use crate::server::pages::PageResult;
 use crate::server::pages::components::{relative_time, url_with_query};
@@ -35,26 +34,26 @@ pub async fn enter_tunnel(
     redirect(&url_with_query(&enter_url, &[("ticket", &ticket), ("next", &next)]))
 }
 
-/// Renders the list of a session's open tunnels, which is hidden if there are none.
-pub fn panel(user: &BrowserUser, session: &Session, tunnels: &[Tunnel]) -> Markup {
+/// Renders a list of open tunnels for the page at `page_path`. It is hidden if there are none.
+pub fn panel(user: &BrowserUser, page_path: &str, tunnels: &[Tunnel]) -> Markup {
     html! {
         section #tunnels hidden[tunnels.is_empty()] {
             h2 { "Tunnels" }
             ul.files {
-                @for tunnel in tunnels { (tunnel_row(user, session, tunnel)) }
+                @for tunnel in tunnels { (tunnel_row(user, page_path, tunnel)) }
             }
         }
     }
 }
 
-fn tunnel_row(user: &BrowserUser, session: &Session, tunnel: &Tunnel) -> Markup {
+fn tunnel_row(user: &BrowserUser, page_path: &str, tunnel: &Tunnel) -> Markup {
     html! {
         li id={ "t" (tunnel.id) } {
             a href=(tunnel.url) target="_blank" rel="noopener" { "Port " (tunnel.port) }
             div.line.muted {
                 span.grow { "Expires " (relative_time(tunnel.expires_at)) }
                 (user.action_form(
-                    &format!("/sessions/{}", session.id),
+                    page_path,
                     &[("do", "close"), ("tunnel", tunnel.id.as_str())],
                     "",
                     html! { button.plain { "Close" } },

@@ -1,0 +1,230 @@
+//! The list of a user's projects, and the page that has all there is to one of them.
+
+use std::collections::BTreeSet;
+
+use axum::extract::Query;
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::components::{
+    empty_state, heading, project_label, project_url, search_box, select_option, url_with_query,
+};
+use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::layout::NavSection;
+use super::paging::Page;
+use super::{PageResult, sessions};
+use crate::error::Result;
+use crate::model::skill::{ActiveSkill, EnabledBy};
+use crate::model::text;
+use crate::ops::mcp_servers::ListMcpServers;
+use crate::ops::memory::ListMemories;
+use crate::ops::roles::{AssignRole, ListRoles};
+use crate::ops::sessions::{ListSessions, SessionFilter};
+use crate::ops::skills::{DisableSkill, EnableSkills, ListSkills};
+use crate::ops::workspace::{GetSharers, GetWorkspace, ListProjects, ShareWorkspace};
+
+/// The number of sessions, and of notes, on a project's page.
+const MAX_LATEST_ITEMS: u32 = 5;
+const MAX_NOTE_CHARS: usize = 200;
+
+/// The query string of both pages.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ProjectQuery {
+    /// The id of the project's workspace.
+    id: String,
+    /// A part of the ids to list.
+    q: String,
+    page: u32,
+}
+
+pub async fn list(user: BrowserUser, Query(query): Query<ProjectQuery>) -> PageResult<Markup> {
+    let mut ids = user.call(ListProjects).await?;
+    let has_none = ids.is_empty();
+    ids.retain(|id| id.to_lowercase().contains(&query.q.trim().to_lowercase()));
+    let page = Page::new(ids, query.page);
+    let content = html! {
+        (heading("Projects", "Each repository or folder in which your agents have worked.", html! {}))
+        div.stack {
+            @if has_none {
+                (empty_state(
+                    "No projects yet",
+                    "Start a session, or run this in a project's folder:",
+                    &[user.cli_command("memory add \"Tests need Redis on port 6380\"")],
+                ))
+            } @else {
+                form.search role="search" { (search_box("Search the projects", &query.q)) }
+                ul.rows hidden[page.items.is_empty()] {
+                    @for id in &page.items { li { a.cover href=(project_url(id)) { bdi { (project_label(id)) } } } }
+                }
+                (page.links("/projects", &[("q", &query.q)]))
+            }
+        }
+    };
+    Ok(user.render_page(NavSection::Projects, "Projects", content))
+}
+
+pub async fn show(
+    user: BrowserUser,
+    Query(ProjectQuery { id, .. }): Query<ProjectQuery>,
+) -> PageResult<Markup> {
+    let workspace = user.call_in_workspace(&id, GetWorkspace).await?;
+    let filter = SessionFilter { workspace: id.clone(), ..SessionFilter::default() };
+    let latest =
+        user.call(ListSessions { limit: MAX_LATEST_ITEMS, kind: None, filter }).await?.sessions;
+    let last_place = latest
+        .iter()
+        .find_map(|session| Some((session.settings.worker_id()?, &session.settings.folder)));
+    let place_params =
+        last_place.map(|(worker, folder)| [("worker", worker.as_str()), ("folder", folder)]);
+    let new_session_url = url_with_query("/sessions/new", &place_params.unwrap_or_default());
+    let role_name = workspace.role.as_ref().map_or("", |role| role.name.as_str());
+    let content = html! {
+        (heading(project_label(&id), "", html! { a.button href=(new_session_url) { "New session" } }))
+        div.stack {
+            @if !latest.is_empty() {
+                section.stack {
+                    (section_heading("Sessions and runs", &url_with_query("/", &[("workspace", &id)]), "All"))
+                    (sessions::session_list(&latest, false))
+                }
+            }
+            (notes_card(&user, &id).await?)
+            (role_card(&user, role_name).await?)
+            (skills_card(&user, &id, &workspace.skills).await?)
+            (servers_card(&user, &id).await?)
+        }
+    };
+    Ok(user.render_page(NavSection::Projects, project_label(&id), content))
+}
+
+/// Changes the project's role, skills or sharing, and redirects back to its page.
+pub async fn submit(
+    Query(ProjectQuery { id, .. }): Query<ProjectQuery>,
+    form: VerifiedForm,
+) -> PageResult {
+    let user = &form.user;
+    match form.text("do").as_str() {
+        "assign" => {
+            drop(user.call_in_workspace(&id, AssignRole { name: form.parsed("role")? }).await?)
+        }
+        "enable" => {
+            let names = BTreeSet::from([form.text("skill").trim().parse()?]);
+            user.call_in_workspace(&id, EnableSkills { names, global: false }).await?;
+        }
+        "disable" => {
+            let name = form.text("skill").parse()?;
+            user.call_in_workspace(&id, DisableSkill { name, global: false }).await?;
+        }
+        action @ ("share" | "unshare") => {
+            user.call_in_workspace(&id, ShareWorkspace { is_shared: action == "share" }).await?;
+        }
+        _ => return Err(form.unknown_action()),
+    }
+    redirect(&project_url(&id))
+}
+
+/// Says who can read the user's notes in a project, and whose they can read.
+pub fn describe_sharing(user: &BrowserUser, sharers: &[String]) -> String {
+    let (own, others): (Vec<_>, Vec<_>) =
+        sharers.iter().cloned().partition(|name| *name == user.principal.user);
+    let own_notes = if own.is_empty() {
+        "Your notes in this project are private."
+    } else {
+        "Your notes in this project are shared with every user of this server."
+    };
+    if others.is_empty() {
+        return own_notes.to_owned();
+    }
+    format!("{own_notes} You also see those of {}.", others.join(", "))
+}
+
+fn section_heading(title: &str, url: &str, link_text: &str) -> Markup {
+    html! { div.line { h2.title.grow { (title) } a href=(url) { (link_text) } } }
+}
+
+async fn notes_card(user: &BrowserUser, id: &str) -> Result<Markup> {
+    let list_notes = ListMemories { limit: Some(MAX_LATEST_ITEMS), ..ListMemories::default() };
+    let notes = user.call_in_workspace(id, list_notes).await?;
+    let sharers = user.call_in_workspace(id, GetSharers).await?;
+    let (action, label, question) = if sharers.contains(&user.principal.user) {
+        ("unshare", "Stop sharing", "")
+    } else {
+        ("share", "Share", "Let every user of this server read your notes in this project?")
+    };
+    Ok(html! {
+        section.card.stack {
+            (section_heading("Notes", &url_with_query("/memory", &[("workspace", id)]), "Add or search"))
+            @for note in &notes { p { (text::truncate(&note.text, MAX_NOTE_CHARS)) } }
+            div.line {
+                p.muted.grow { (describe_sharing(user, &sharers)) }
+                (user.action_form(&project_url(id), &[("do", action)], question, html! { button.quiet { (label) } }))
+            }
+        }
+    })
+}
+
+async fn role_card(user: &BrowserUser, assigned: &str) -> Result<Markup> {
+    let roles = user.call(ListRoles).await?;
+    Ok(html! {
+        section.card.stack {
+            (section_heading("Role", "/roles", "All roles"))
+            form.search method="post" {
+                (user.csrf_field())
+                select name="role" aria-label="Role" {
+                    (select_option("", "None", assigned))
+                    @for role in &roles { (select_option(role.name.as_str(), role.name.as_str(), assigned)) }
+                }
+                button.quiet name="do" value="assign" { "Assign" }
+            }
+        }
+    })
+}
+
+async fn skills_card(user: &BrowserUser, id: &str, active: &[ActiveSkill]) -> Result<Markup> {
+    let mut others = user.call_in_workspace(id, ListSkills::default()).await?;
+    others.retain(|skill| skill.enabled.is_empty());
+    let disable_button = |name: &str| {
+        let button = html! { button.plain aria-label={ "Disable " (name) } { "Disable" } };
+        user.action_form(&project_url(id), &[("do", "disable"), ("skill", name)], "", button)
+    };
+    Ok(html! {
+        section.card.stack {
+            (section_heading("Skills", "/skills", "The library"))
+            @for skill in active {
+                div.line {
+                    a.grow href={ "/skills/" (skill.name) } { (skill.name) }
+                    @if skill.enabled_by == EnabledBy::Workspace {
+                        (disable_button(skill.name.as_str()))
+                    } @else {
+                        span.muted { (skill.enabled_by.label()) }
+                    }
+                }
+            }
+            @if !others.is_empty() {
+                form.search method="post" {
+                    (user.csrf_field())
+                    input name="skill" list="skills" required autocapitalize="none"
+                        aria-label="A skill's name" placeholder="A skill's name";
+                    datalist #skills { @for skill in &others { option value=(skill.name) {} } }
+                    button.quiet name="do" value="enable" { "Enable" }
+                }
+            }
+        }
+    })
+}
+
+async fn servers_card(user: &BrowserUser, id: &str) -> Result<Markup> {
+    let servers = user.call_in_workspace(id, ListMcpServers).await?;
+    Ok(html! {
+        section.card.stack {
+            h2.title { "MCP servers" }
+            @for server in &servers {
+                p.line { span.grow { (server.name) } span.muted { (server.enabled_by.label()) } }
+            }
+            p.muted {
+                "Add one with " code { (user.cli_command("mcp add")) } ". Servers and skills in the "
+                "project's own " code { "cyborgy.toml" } " apply too, and are not listed here."
+            }
+        }
+    })
+}

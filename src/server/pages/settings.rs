@@ -1,0 +1,130 @@
+//! The Account page, on which a user sets up notifications and changes their password.
+
+use axum::response::IntoResponse;
+use maud::{Markup, html};
+use url::Url;
+
+use super::PageResult;
+use super::components::{heading, select_option};
+use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::layout::NavSection;
+use crate::error::{Error, Result};
+use crate::ops::accounts::auth::{self, MIN_PASSWORD_CHARS};
+use crate::ops::notify::{
+    GetNotifyTarget, NotifyStatus, NotifyTarget, SetNotifyTarget, TestNotifyTarget,
+};
+use crate::server::AppState;
+
+pub async fn show(user: BrowserUser) -> PageResult<Markup> {
+    account_page(&user, "").await
+}
+
+pub async fn submit(app: AppState, form: VerifiedForm) -> PageResult {
+    let user = &form.user;
+    match form.text("do").as_str() {
+        "notify" => user.call(SetNotifyTarget { target: Some(parse_webhook(&form)?) }).await?,
+        "off" => user.call(SetNotifyTarget { target: None }).await?,
+        "test" => {
+            let notice = format!("Sent a notification to {}.", user.call(TestNotifyTarget).await?);
+            return Ok(account_page(user, &notice).await?.into_response());
+        }
+        "password" => {
+            let passwords = [form.text("old_password"), form.text("new_password")];
+            let browser = &user.browser;
+            let peer = &browser.request_info.peer_ip;
+            let secret = auth::change_password(
+                &app.store,
+                &user.principal.user,
+                passwords,
+                peer,
+                &browser.name,
+            )
+            .await?;
+            return Ok(browser.redirect_with_cookie(Some(&secret), "/tokens"));
+        }
+        _ => return Err(form.unknown_action()),
+    }
+    redirect("/account")
+}
+
+fn parse_webhook(form: &VerifiedForm) -> Result<NotifyTarget> {
+    let format = form.text("format").parse().map_err(|_| Error::invalid("choose a service"))?;
+    let url = Url::parse(form.text("url").trim()).map_err(|_| {
+        Error::invalid("that is not an address").hint("give all of it, as in https://ntfy.sh/TOPIC")
+    })?;
+    Ok(NotifyTarget::Webhook { format, url })
+}
+
+async fn account_page(user: &BrowserUser, notice: &str) -> PageResult<Markup> {
+    let status = user.call(GetNotifyTarget).await?;
+    let content = html! {
+        (heading("Account", "", html! {}))
+        div.stack {
+            @if !notice.is_empty() { p.card.reveal role="status" { (notice) } }
+            (notifications_card(user, status.as_ref()))
+            (password_form(user))
+        }
+    };
+    Ok(user.render_page(NavSection::Account, "Account", content))
+}
+
+fn notifications_card(user: &BrowserUser, status: Option<&NotifyStatus>) -> Markup {
+    let button = |action, label| {
+        user.action_form("/account", &[("do", action)], "", html! { button.quiet { (label) } })
+    };
+    html! {
+        section.card.stack {
+            h2.title { "Notifications" }
+            @if let Some(status) = status {
+                p { "They go to " (status.description) "." }
+                @if let Some(cause) = &status.last_error {
+                    p.remark.bad { "The last one failed: " (cause) }
+                }
+                div.buttons { (button("test", "Send a test")) (button("off", "Turn off")) }
+            } @else {
+                p { "Be told when a session or a run needs you, finishes or fails." }
+            }
+            form.stack method="post" {
+                (user.csrf_field())
+                div.pair {
+                    label {
+                        "Service"
+                        select name="format" {
+                            (select_option("ntfy", "ntfy", ""))
+                            (select_option("slack", "Slack", ""))
+                            (select_option("json", "Plain JSON", ""))
+                        }
+                    }
+                    label {
+                        "Address of the topic or webhook"
+                        input type="url" name="url" required autocomplete="off"
+                            placeholder="https://ntfy.sh/TOPIC";
+                    }
+                }
+                div.buttons { button name="do" value="notify" { "Notify me there" } }
+            }
+        }
+    }
+}
+
+fn password_form(user: &BrowserUser) -> Markup {
+    html! {
+        form.card.stack method="post" {
+            h2.title { "Password" }
+            (user.csrf_field())
+            div.pair {
+                label {
+                    "Current password"
+                    input type="password" name="old_password" autocomplete="current-password" required;
+                }
+                label {
+                    "New password, of " (MIN_PASSWORD_CHARS) " characters or more"
+                    input type="password" name="new_password" autocomplete="new-password"
+                        minlength=(MIN_PASSWORD_CHARS) required;
+                }
+            }
+            p.muted { "Your other browsers are signed out. Machines and tokens keep working." }
+            div.buttons { button name="do" value="password" { "Change password" } }
+        }
+    }
+}

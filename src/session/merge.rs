@@ -1,0 +1,156 @@
+//! Merges a session's worktree into the branch that the user has checked out.
+//!
+//! The merge is tried in the worktree, so that the user's own checkout only ever moves forward to a
+//! finished commit. Git's hooks do not run, because the agent may have written them.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, Result};
+use crate::model::{limits, text};
+use crate::ops::sessions::MergeOutcome;
+use crate::sys::env::Env;
+use crate::sys::fs;
+use crate::sys::git::{GitRunner, Repository};
+
+/// The entries of a Git directory that exist while a merge or the like is unfinished.
+const UNFINISHED_MARKERS: [&str; 5] =
+    ["MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply"];
+const LIST_CONFLICTS: [&str; 4] = ["diff", "-z", "--name-only", "--diff-filter=U"];
+
+/// Commits all changes in `worktree` with `message`, and merges them into the branch of `source`.
+pub async fn merge(
+    env: &Env,
+    worktree: &Path,
+    source: &Path,
+    message: &str,
+) -> Result<MergeOutcome> {
+    let not_found =
+        |path: &Path| Error::conflict(format!("{} has no Git repository", path.display()));
+    let own = Repository::open(worktree).ok_or_else(|| not_found(worktree))?;
+    let target = Repository::discover(source).ok_or_else(|| not_found(source))?;
+    let own_git = GitRunner::for_repository(env, &own, &own.root).await?;
+    let target_git = GitRunner::for_repository(env, &target, &target.root).await?;
+    let into = checked_out_branch(&target_git, &target).await?;
+    let target_commit = head_commit(&target_git).await?;
+
+    commit_all(&own_git, &own, message).await?;
+    let work_commit = head_commit(&own_git).await?;
+    let new_commits = format!("{target_commit}..{work_commit}");
+    if own_git.first_line(&["rev-list", "-1", &new_commits]).await?.is_none() {
+        return Ok(MergeOutcome::NothingToMerge { into });
+    }
+
+    // Moving forward to a commit of the agent's own merge would make its branch the first parent.
+    let own_merge = own_git.first_line(&["rev-list", "-1", "--merges", &new_commits]).await?;
+    let base = own_git.first_line(&["merge-base", &target_commit, &work_commit]).await?;
+    let mut commit = work_commit.clone();
+    if own_merge.is_some() || base.as_ref() != Some(&target_commit) {
+        let tree = match merged_tree(&own_git, &own, &target_commit).await? {
+            Ok(tree) => tree,
+            Err(files) => return Ok(MergeOutcome::Conflict { into, files }),
+        };
+        let title = format!("Merge: {}", message.lines().next().unwrap_or_default());
+        let args = ["commit-tree", "-p", &target_commit, "-p", &work_commit, "-m", &title, &tree];
+        commit = own_git.first_line(&args).await?.unwrap_or_default();
+    }
+
+    ensure_no_uncommitted_overlap(&target_git, &target, &commit).await?;
+    let move_forward = ["merge", "--ff-only", "--no-autostash", "--no-overwrite-ignore", &commit];
+    target_git
+        .run(&move_forward)
+        .await
+        .map_err(|error| error.replace_hint("nothing was merged; mend that, and merge again"))?;
+    own_git.run(&["merge", "--ff-only", &commit]).await?;
+    Ok(MergeOutcome::Merged { into, commit })
+}
+
+async fn checked_out_branch(git: &GitRunner<'_>, repository: &Repository) -> Result<String> {
+    let root = repository.root.display();
+    if UNFINISHED_MARKERS.iter().any(|name| repository.git_dir.join(name).exists()) {
+        return Err(Error::conflict(format!("{root} is in the middle of a merge or a rebase"))
+            .hint("finish or abort that first"));
+    }
+    git.first_line(&["branch", "--show-current"]).await?.ok_or_else(|| {
+        Error::conflict(format!("{root} is on no branch"))
+            .hint("check out the branch to merge into")
+    })
+}
+
+async fn head_commit(git: &GitRunner<'_>) -> Result<String> {
+    git.head_commit().await?.ok_or_else(|| Error::conflict("the branch has no commit"))
+}
+
+/// Commits every change. That also concludes a merge whose conflicts the agent has resolved.
+async fn commit_all(git: &GitRunner<'_>, repository: &Repository, message: &str) -> Result<()> {
+    let mut unresolved = git.paths(&LIST_CONFLICTS).await?;
+    unresolved.retain(|path| has_conflict_markers(&repository.root.join(path)));
+    let is_rebasing = repository.git_dir.join("rebase-merge").exists();
+    if !unresolved.is_empty() || is_rebasing {
+        let files = text::format_paths(&unresolved);
+        return Err(Error::conflict(format!(
+            "the agent has left a merge or a rebase unfinished {files}"
+        ))
+        .hint("ask it to finish that"));
+    }
+    git.run(&["add", "--all"]).await?;
+    let has_changes = !git.run(&["diff", "--cached", "--name-only"]).await?.is_empty();
+    if has_changes || repository.git_dir.join("MERGE_HEAD").exists() {
+        let commit = ["commit", "--quiet", "--allow-empty-message", "--message", message];
+        git.run(&commit).await.map_err(|error| {
+            error.replace_hint(
+                "check that `git commit` works in the project, with your name and email",
+            )
+        })?;
+    }
+    Ok(())
+}
+
+fn has_conflict_markers(path: &Path) -> bool {
+    let text = fs::read_text(path, limits::COUNTED_FILE_BYTES).unwrap_or_default();
+    text.lines().any(|line| line.starts_with("<<<<<<< "))
+}
+
+/// Returns the tree that merging `commit` gives, or else the files that conflict. The worktree,
+/// which has no uncommitted change, is left as it was.
+async fn merged_tree(
+    git: &GitRunner<'_>,
+    repository: &Repository,
+    commit: &str,
+) -> Result<Result<String, Vec<String>>> {
+    let result = match git.run(&["merge", "--no-commit", "--no-ff", commit]).await {
+        Ok(_) => git.first_line(&["write-tree"]).await.map(Option::unwrap_or_default),
+        Err(error) => Err(error),
+    };
+    let conflicts = git.paths(&LIST_CONFLICTS).await?;
+    if repository.git_dir.join("MERGE_HEAD").exists() {
+        git.run(&["merge", "--abort"]).await?;
+    }
+    if conflicts.is_empty() {
+        return result.map(Ok);
+    }
+    Ok(Err(conflicts.iter().map(|path| path.to_string_lossy().into_owned()).collect()))
+}
+
+/// Fails if moving to `commit` would touch a file with uncommitted changes. Git would refuse too, but
+/// does not name all such files.
+async fn ensure_no_uncommitted_overlap(
+    git: &GitRunner<'_>,
+    repository: &Repository,
+    commit: &str,
+) -> Result<()> {
+    let names = ["diff", "-z", "--name-only", "--no-renames", "HEAD"];
+    let touched = git.paths(&[&names[..], &[commit]].concat()).await?;
+    let mut uncommitted: BTreeSet<PathBuf> = git.paths(&names).await?.into_iter().collect();
+    uncommitted.extend(git.paths(&["ls-files", "-z", "--others", "--exclude-standard"]).await?);
+    let overlap: Vec<_> = touched.iter().filter(|path| uncommitted.contains(*path)).collect();
+    if overlap.is_empty() {
+        return Ok(());
+    }
+    let message = format!(
+        "nothing was merged, as it would touch uncommitted files in {}: {}",
+        repository.root.display(),
+        text::format_paths(&overlap)
+    );
+    Err(Error::conflict(message).hint("commit, stash or move them, and merge again"))
+}

@@ -1,0 +1,23 @@
+-- The kinds of request that the user has allowed for the rest of the session, as JSON.
+ALTER TABLE sessions ADD COLUMN standing_approvals TEXT;
+CREATE INDEX sessions_by_workspace ON sessions (owner, workspace, sorted_at);
+
+-- Where each user is notified. `sealed` is JSON, encrypted because a webhook's address is a secret.
+CREATE TABLE notify_targets (
+    owner       TEXT NOT NULL PRIMARY KEY,
+    sealed      TEXT NOT NULL,
+    description TEXT NOT NULL,
+    last_error  TEXT
+);
+
+-- The notifications that have not been delivered yet. `event` is the number of the session's last
+-- event when it was made.
+CREATE TABLE outbox (
+    session  TEXT   NOT NULL REFERENCES sessions (id) ON DELETE CASCADE,
+    event    BIGINT NOT NULL,
+    owner    TEXT   NOT NULL,
+    status   TEXT   NOT NULL,
+    attempts BIGINT NOT NULL,
+    due_at   BIGINT NOT NULL,
+    PRIMARY KEY (session, event)
+);

@@ -1,0 +1,76 @@
+//! Tests how the real agents' requests are shown, and that the user's replies reach them.
+
+use rig::{MockModel, ModelReply, World};
+use serde_json::json;
+
+use crate::driver::shell_tool_call;
+use crate::sessions::world_with_agents;
+
+/// Waits until the session has a request, and returns how `sessions show` prints it.
+fn wait_for_request(world: &World, id: &str) -> String {
+    world.wait_for_session(id, |session| session["status"] == "waiting");
+    let output = world.run(&format!("cyborgy sessions show {id}")).assert_success();
+    output.stdout + &output.stderr
+}
+
+/// Returns a call with which `agent` asks to run `command`.
+pub fn ask_to_run(agent: &str, command: &str) -> ModelReply {
+    if agent != "codex" {
+        return shell_tool_call(agent, command);
+    }
+    let input = json!({"cmd": command, "sandbox_permissions": "require_escalated", "justification": "It writes"});
+    ModelReply::tool_call("exec_command", input)
+}
+
+fn check_denial_with_reason(agent: &str, _: (World, MockModel)) {
+    let (world, model) = world_with_agents(&[agent], None);
+    let _worker = world.start_worker("");
+    model.set_script([ask_to_run(agent, "touch made")]);
+    let id = world.run_ok(&format!("cyborgy sessions start --agent {agent} go"));
+    let shown = wait_for_request(&world, &id);
+    assert!(shown.contains("wants to run a command") && shown.contains("touch made"), "{shown}");
+
+    world.run_ok(&format!("cyborgy sessions deny {id} --reason USE_STAGING"));
+    let session = world.wait_for_session(&id, |session| session["status"] == "idle");
+    assert!(model.received("USE_STAGING"), "{session}");
+    assert!(!world.path("app/made").exists());
+}
+
+crate::test_each_agent!(check_denial_with_reason: claude, codex, gemini, opencode, copilot, grok, pi);
+
+#[test]
+fn claude_asks_a_question_has_its_plan_accepted_and_shows_an_edit_as_a_diff() {
+    let (world, model) = world_with_agents(&["claude"], None);
+    let _worker = world.start_worker("");
+    let options = ["Red", "Blue"].map(|label| json!({"label": label, "description": "A colour"}));
+    let question =
+        json!({"question": "Which?", "header": "Colour", "options": options, "multiSelect": false});
+    let readme = world.path("app/README.md");
+    model.set_script([
+        ModelReply::tool_call("AskUserQuestion", json!({"questions": [question]})),
+        ModelReply::tool_call("EnterPlanMode", json!({})),
+        ModelReply::tool_call("ExitPlanMode", json!({"plan": "First THE_STEP."})),
+        ModelReply::tool_call("Read", json!({"file_path": readme})),
+        ModelReply::tool_call(
+            "Edit",
+            json!({"file_path": readme, "old_string": "An app.", "new_string": "A tool."}),
+        ),
+    ]);
+    let id = world.run_ok("cyborgy sessions start --agent claude go");
+    assert!(wait_for_request(&world, &id).contains("- Blue: A colour"));
+    world.run(&format!("cyborgy sessions approve {id}")).assert_failure(2, "--answer");
+    world.run_ok(&format!("cyborgy sessions approve {id} --answer TURQUOISE"));
+
+    let shown = wait_for_request(&world, &id);
+    assert!(shown.contains("has a plan") && shown.contains("First THE_STEP."), "{shown}");
+    assert!(model.received("TURQUOISE"));
+    world.run(&format!("cyborgy sessions approve {id} --always")).assert_failure(1, "each time");
+    world.run_ok(&format!("cyborgy sessions approve {id}"));
+
+    // Accepting a plan does not allow its edits.
+    let shown = wait_for_request(&world, &id);
+    assert!(shown.contains("-An app.") && shown.contains("+A tool."), "{shown}");
+    world.run_ok(&format!("cyborgy sessions approve {id}"));
+    world.wait_for_session(&id, |session| session["status"] == "idle");
+    assert_eq!(world.read("app/README.md"), "A tool.\n");
+}
