@@ -384,6 +384,16 @@ impl Session {
         self.outcome = Some(outcome.clone());
     }
 
+    /// Returns the standing approval that would cover `request` on this worker and in this folder.
+    pub fn standing_approval_for(&self, request: &PendingApproval) -> Option<StandingApproval> {
+        let StandingApproval { name, digest } = request.standing_approval()?;
+        let worker = self.settings.worker_id().map_or("", WorkerId::as_str);
+        Some(StandingApproval {
+            name,
+            digest: super::text::digest([&digest, worker, &self.settings.folder]),
+        })
+    }
+
     /// Decides whether turn number `turn` resumes the agent's conversation or starts a new one.
     ///
     /// If the session has no context limit of its own, the conversation counts as full when it

@@ -40,7 +40,19 @@ async fn clean_up_periodically(store: &Store) -> Infallible {
 
 async fn run_once(store: &Store) -> Result<()> {
     delete_expired_rows(store).await?;
-    expire_worker_leases(store).await
+    expire_worker_leases(store).await?;
+    remove_expired_sessions(store).await
+}
+
+async fn remove_expired_sessions(store: &Store) -> Result<()> {
+    let query = sqlx::query_scalar("SELECT owner FROM retention");
+    let owners: Vec<String> = query.fetch_all(store.read_pool()).await?;
+    let principal = &Principal::local_owner();
+    let caller = &Caller::in_workspace("housekeeping");
+    for user in &owners {
+        sessions::retention::remove_expired(&OpContext { store, principal, user, caller }).await?;
+    }
+    Ok(())
 }
 
 async fn delete_expired_rows(store: &Store) -> Result<()> {

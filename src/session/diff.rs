@@ -207,6 +207,8 @@ impl NewFileReader {
         if was_written && metadata.is_file() && metadata.len() <= self.count_room {
             self.count_room -= metadata.len();
             content = fs::read_text(&path, limits::COUNTED_FILE_BYTES).ok();
+        } else if let Ok(target) = path.read_link() {
+            content = Some(target.to_string_lossy().into_owned());
         }
         let name = text::one_line(&name.to_string_lossy());
         let mut patch =

@@ -23,6 +23,7 @@ pub async fn merge(
     env: &Env,
     worktree: &Path,
     source: &Path,
+    base_commit: Option<&str>,
     message: &str,
 ) -> Result<MergeOutcome> {
     let not_found =
@@ -33,6 +34,20 @@ pub async fn merge(
     let target_git = GitRunner::for_repository(env, &target, &target.root).await?;
     let into = checked_out_branch(&target_git, &target).await?;
     let target_commit = head_commit(&target_git).await?;
+    if let Some(base) = base_commit
+        && target_git
+            .first_line(&["rev-list", "-1", &format!("{target_commit}..{base}")])
+            .await?
+            .is_some()
+    {
+        let message = format!(
+            "nothing was merged: {into} lacks the commit {base:.8}, on which the session's work is \
+             based, so it would get more than that work"
+        );
+        return Err(
+            Error::conflict(message).hint("check out the branch that the session was started from")
+        );
+    }
 
     commit_all(&own_git, &own, message).await?;
     let work_commit = head_commit(&own_git).await?;
@@ -40,6 +55,10 @@ pub async fn merge(
     if own_git.first_line(&["rev-list", "-1", &new_commits]).await?.is_none() {
         return Ok(MergeOutcome::NothingToMerge { into });
     }
+
+    let with_markers =
+        ["diff", "-z", "--name-only", "--text", "-G^<<<<<<< ", &target_commit, &work_commit];
+    ensure_no_conflict_markers(&own, own_git.paths(&with_markers).await?)?;
 
     // Moving forward to a commit of the agent's own merge would make its branch the first parent.
     let own_merge = own_git.first_line(&["rev-list", "-1", "--merges", &new_commits]).await?;
@@ -56,12 +75,13 @@ pub async fn merge(
     }
 
     ensure_no_uncommitted_overlap(&target_git, &target, &commit).await?;
+    // The user's branch moves last, so that an error always means that it has not moved.
+    own_git.run(&["merge", "--ff-only", &commit]).await?;
     let move_forward = ["merge", "--ff-only", "--no-autostash", "--no-overwrite-ignore", &commit];
     target_git
         .run(&move_forward)
         .await
         .map_err(|error| error.replace_hint("nothing was merged; mend that, and merge again"))?;
-    own_git.run(&["merge", "--ff-only", &commit]).await?;
     Ok(MergeOutcome::Merged { into, commit })
 }
 
@@ -83,15 +103,22 @@ async fn head_commit(git: &GitRunner<'_>) -> Result<String> {
 
 /// Commits every change. That also concludes a merge whose conflicts the agent has resolved.
 async fn commit_all(git: &GitRunner<'_>, repository: &Repository, message: &str) -> Result<()> {
-    let mut unresolved = git.paths(&LIST_CONFLICTS).await?;
-    unresolved.retain(|path| has_conflict_markers(&repository.root.join(path)));
-    let is_rebasing = repository.git_dir.join("rebase-merge").exists();
-    if !unresolved.is_empty() || is_rebasing {
-        let files = text::format_paths(&unresolved);
-        return Err(Error::conflict(format!(
-            "the agent has left a merge or a rebase unfinished {files}"
-        ))
-        .hint("ask it to finish that"));
+    if repository.git_dir.join("rebase-merge").exists() {
+        return Err(
+            Error::conflict("the agent has left a rebase unfinished").hint("ask it to finish that")
+        );
+    }
+    ensure_no_conflict_markers(repository, git.paths(&LIST_CONFLICTS).await?)?;
+    // Git lists an untracked repository as one folder, and would commit none of its files.
+    let mut repositories = git.paths(&["ls-files", "-z", "--others", "--exclude-standard"]).await?;
+    repositories.retain(|path| path.to_string_lossy().ends_with('/'));
+    if !repositories.is_empty() {
+        let message = format!(
+            "nothing was merged, as the work has a Git repository of its own in {}",
+            text::format_paths(&repositories)
+        );
+        return Err(Error::conflict(message)
+            .hint("ask the agent to remove the `.git` there, or to ignore the folder"));
     }
     git.run(&["add", "--all"]).await?;
     let has_changes = !git.run(&["diff", "--cached", "--name-only"]).await?.is_empty();
@@ -106,9 +133,27 @@ async fn commit_all(git: &GitRunner<'_>, repository: &Repository, message: &str)
     Ok(())
 }
 
-fn has_conflict_markers(path: &Path) -> bool {
-    let text = fs::read_text(path, limits::COUNTED_FILE_BYTES).unwrap_or_default();
-    text.lines().any(|line| line.starts_with("<<<<<<< "))
+/// Fails if any of `paths` has a line with which Git begins a conflict.
+fn ensure_no_conflict_markers(repository: &Repository, paths: Vec<PathBuf>) -> Result<()> {
+    let mut unresolved = Vec::new();
+    for path in paths.into_iter().filter(|path| repository.root.join(path).is_file()) {
+        let bytes = fs::read_if_exists(&repository.root.join(&path), limits::COUNTED_FILE_BYTES)?;
+        if bytes
+            .unwrap_or_default()
+            .split(|byte| *byte == b'\n')
+            .any(|line| line.starts_with(b"<<<<<<< "))
+        {
+            unresolved.push(path);
+        }
+    }
+    if unresolved.is_empty() {
+        return Ok(());
+    }
+    let message = format!(
+        "nothing was merged, as there are conflict markers in {}",
+        text::format_paths(&unresolved)
+    );
+    Err(Error::conflict(message).hint("ask the agent to resolve the conflict"))
 }
 
 /// Returns the tree that merging `commit` gives, or else the files that conflict. The worktree,
@@ -142,7 +187,9 @@ async fn ensure_no_uncommitted_overlap(
     let names = ["diff", "-z", "--name-only", "--no-renames", "HEAD"];
     let touched = git.paths(&[&names[..], &[commit]].concat()).await?;
     let mut uncommitted: BTreeSet<PathBuf> = git.paths(&names).await?.into_iter().collect();
-    uncommitted.extend(git.paths(&["ls-files", "-z", "--others", "--exclude-standard"]).await?);
+    // A file that the merge adds is untracked or ignored, if it is there already.
+    let added = git.paths(&[&names[..], &[commit, "--diff-filter=A"]].concat()).await?;
+    uncommitted.extend(added.into_iter().filter(|path| repository.root.join(path).is_file()));
     let overlap: Vec<_> = touched.iter().filter(|path| uncommitted.contains(*path)).collect();
     if overlap.is_empty() {
         return Ok(());

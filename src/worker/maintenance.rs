@@ -47,10 +47,17 @@ async fn perform(worker: &WorkerContext, job: &MaintenanceJob) -> Result<Mainten
             let worktree = Worktree::for_session(&worker.app, &job.session);
             report.notices = worktree.remove(Path::new(source_folder), *force).await?;
         }
-        MaintenanceTask::Merge { source_folder, message } => {
+        MaintenanceTask::Merge { source_folder, base_commit, message } => {
             let worktree = Worktree::for_session(&worker.app, &job.session);
             let source = Path::new(source_folder);
-            let outcome = session::merge(&worker.app.env, worktree.path(), source, message).await?;
+            let outcome = session::merge(
+                &worker.app.env,
+                worktree.path(),
+                source,
+                base_commit.as_deref(),
+                message,
+            )
+            .await?;
             report.merge = Some(outcome);
         }
     }

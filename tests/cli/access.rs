@@ -209,6 +209,8 @@ fn requests(
         ("sessions/open-prompts", Full, json!({"session": id})),
         ("sessions/withdraw", Full, json!({"session": id, "turn": 1})),
         ("sessions/merge", Full, json!({"session": id})),
+        ("sessions/retention", Full, json!(null)),
+        ("sessions/set-retention", Full, json!({"days": 1})),
         ("notify/get", Full, json!(null)),
         ("notify/set", Full, json!({})),
         ("notify/test", Full, json!(null)),

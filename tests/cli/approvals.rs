@@ -22,6 +22,12 @@ fn always_allow_lasts_for_one_session_until_it_is_taken_back() {
     world.run_ok(&format!("cyborgy sessions ask-again {id}"));
     world.run_ok(&format!("cyborgy sessions send {id} ASK"));
     wait_for_request(&world, &id);
+
+    // What is allowed in one folder is asked about in another.
+    world.run_ok(&format!("cyborgy sessions approve {id} --always"));
+    world.run_ok(&format!("cyborgy sessions send {id} --wait --dir ~ move"));
+    world.run_ok(&format!("cyborgy sessions send {id} ASK"));
+    wait_for_request(&world, &id);
 }
 
 #[test]
@@ -46,4 +52,5 @@ fn a_withdrawn_prompt_never_runs_and_those_behind_it_do() {
         ["SECOND", "THIRD", "FOURTH"].map(|word| prompts.contains(word)),
         [false, true, false]
     );
+    assert!(!world.run_ok("cyborgy export").contains("SECOND"));
 }

@@ -25,6 +25,11 @@ fn a_runs_page_tells_a_pause_a_limit_and_a_rejection_from_a_success() {
     let page = run("verdict Review changes_requested", "--end-before Fix");
     assert!(page.contains(">paused</span>") && page.contains("Review: not approved"), "{page}");
     assert!(page.contains("card report") && page.contains("cybervisor resume"), "{page}");
+    world.write(
+        "app/cybervisor.yaml",
+        REVIEWED_PIPELINE.replace(", approved: ", "").replace("changes_requested", "specified"),
+    );
+    assert!(run("verdict Review specified", "").contains("Review: passed"));
     let page = run(USAGE_LIMIT_SCRIPT, "");
     assert!(page.contains(">usage limit</span>"), "{page}");
 }

@@ -172,7 +172,7 @@ fn an_approval_request_waits_for_the_user_and_is_decided_only_once() {
 
 #[test]
 fn a_terminal_prompts_for_approval_until_any_client_decides() {
-    const APPROVAL_PROMPT: &str = "Allow? [y/N] ";
+    const APPROVAL_PROMPT: &str = "Allow? [y/N";
     const CTRL_C: &str = "\x03";
 
     let world = world_with_claude();
@@ -485,4 +485,20 @@ fn an_agent_that_is_installed_later_is_available_without_a_restart() {
 
     world.symlink("bin/claude", rig::repo_path("tests/rig/scripted-claude"));
     assert!(eventually(|| world.run(start_command).status.success()));
+}
+
+#[test]
+fn retention_removes_only_the_sessions_that_are_older() {
+    let world = World::new();
+    let worker = world.start_worker("");
+    for title in ["old", "kept", "new"] {
+        world.run_ok(&format!("cyborgy sessions start --agent mock --wait {title}"));
+    }
+    drop(worker);
+    crate::dump::execute_sql(&world, "UPDATE sessions SET updated_at = 1 WHERE title <> 'new'");
+    crate::dump::execute_sql(&world, "UPDATE sessions SET has_worktree = 1 WHERE title = 'kept'");
+    assert!(world.run_ok("cyborgy sessions retention 30").contains("30 days"));
+
+    let _worker = world.start_worker("");
+    assert!(eventually(|| world.json_column("cyborgy sessions list", "title") == ["new", "kept"]));
 }

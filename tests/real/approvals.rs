@@ -25,10 +25,10 @@ pub fn ask_to_run(agent: &str, command: &str) -> ModelReply {
 fn check_denial_with_reason(agent: &str, _: (World, MockModel)) {
     let (world, model) = world_with_agents(&[agent], None);
     let _worker = world.start_worker("");
-    model.set_script([ask_to_run(agent, "touch made")]);
+    model.set_script([ask_to_run(agent, "echo x >made")]);
     let id = world.run_ok(&format!("cyborgy sessions start --agent {agent} go"));
     let shown = wait_for_request(&world, &id);
-    assert!(shown.contains("wants to run a command") && shown.contains("touch made"), "{shown}");
+    assert!(shown.contains("wants to run a command") && shown.contains("echo x >made"), "{shown}");
 
     world.run_ok(&format!("cyborgy sessions deny {id} --reason USE_STAGING"));
     let session = world.wait_for_session(&id, |session| session["status"] == "idle");
@@ -47,9 +47,9 @@ fn claude_asks_a_question_has_its_plan_accepted_and_shows_an_edit_as_a_diff() {
         json!({"question": "Which?", "header": "Colour", "options": options, "multiSelect": false});
     let readme = world.path("app/README.md");
     model.set_script([
-        ModelReply::tool_call("AskUserQuestion", json!({"questions": [question]})),
         ModelReply::tool_call("EnterPlanMode", json!({})),
-        ModelReply::tool_call("ExitPlanMode", json!({"plan": "First THE_STEP."})),
+        ModelReply::tool_call("AskUserQuestion", json!({"questions": [question]})),
+        ModelReply::tool_call("ExitPlanMode", json!({})),
         ModelReply::tool_call("Read", json!({"file_path": readme})),
         ModelReply::tool_call(
             "Edit",
@@ -58,6 +58,11 @@ fn claude_asks_a_question_has_its_plan_accepted_and_shows_an_edit_as_a_diff() {
     ]);
     let id = world.run_ok("cyborgy sessions start --agent claude go");
     assert!(wait_for_request(&world, &id).contains("- Blue: A colour"));
+    // Claude Code tells its model the name of the file in which the plan has to be.
+    let last_request = model.requests().pop().unwrap();
+    let plan_name =
+        last_request.split("/.claude/plans/").nth(1).unwrap().split(".md").next().unwrap();
+    world.write(&format!("home/.claude/plans/{plan_name}.md"), "First THE_STEP.");
     world.run(&format!("cyborgy sessions approve {id}")).assert_failure(2, "--answer");
     world.run_ok(&format!("cyborgy sessions approve {id} --answer TURQUOISE"));
 

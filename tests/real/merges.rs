@@ -86,8 +86,30 @@ fn a_conflict_changes_nothing_and_can_be_handed_to_the_agent() {
         world.run_ok(&format!("cyborgy sessions send {id} --wait SCRIPT"));
     };
     run_as_agent(&format!("git merge {branch}; true"));
-    world.run(&merge).assert_failure(1, "unfinished");
+    world.run(&merge).assert_failure(1, "conflict markers");
+    run_as_agent("git commit -am resolved");
+    world.run(&merge).assert_failure(1, "conflict markers");
     run_as_agent("echo both >README.md");
     world.run_ok(&merge);
     assert_eq!(world.read("app/README.md"), "both\n");
+}
+
+#[test]
+fn a_merge_that_would_bring_too_much_or_lose_a_file_is_refused() {
+    let world = scripted_world();
+    shell_in(
+        &world,
+        ".",
+        "git branch old; echo .env >.gitignore; git add .; git commit -qm ignore",
+    );
+    let _worker = world.start_worker("");
+    let id = work_in_worktree(&world, "git init -q sub; touch sub/a .env; git add -f .env");
+    let merge = format!("cyborgy sessions merge {id}");
+    shell_in(&world, ".", "git checkout -q old");
+    world.run(&merge).assert_failure(1, "more than that work");
+    shell_in(&world, ".", "git checkout -q -; echo mine >.env");
+    world.run(&merge).assert_failure(1, "repository of its own in sub/");
+    shell_in(&world, world.session(&id)["work_folder"].as_str().unwrap(), "rm -rf sub/.git");
+    world.run(&merge).assert_failure(1, ": .env");
+    assert_eq!(world.read("app/.env"), "mine\n");
 }

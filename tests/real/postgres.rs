@@ -6,8 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use rig::http::{proxy, send};
-use rig::{McpClient, RunExt, Server, World, eventually, new_database};
+use rig::{McpClient, MockHttpServer, RunExt, Server, World, eventually, new_database};
 use serde_json::{Value, json};
+
+use crate::sessions::world_with_agents;
 
 /// Returns a machine that uses the server at `url`, in the workspace `app`.
 fn new_client(url: &str, token: &str) -> World {
@@ -189,4 +191,44 @@ fn a_store_moved_from_sqlite_gives_nearly_the_same_search_results() {
         common_results += sqlite_notes.iter().filter(|note| postgres_notes.contains(note)).count();
     }
     assert!(common_results >= 490, "only {common_results} of 500 results are the same");
+}
+
+#[test]
+fn replicas_send_each_notification_once_and_serve_a_merge_and_the_pages() {
+    let database_url = new_database();
+    let mut replicas = [(); 3].map(|()| Server::start_on_postgres(&database_url));
+    let token = replicas[0].create_token("desk --full");
+    let world = world_with_agents(&[], Some((&replicas[0], &token))).0.with_scripted_claude();
+    let webhook = MockHttpServer::start(|_, stream| MockHttpServer::reply(stream, "200 OK", ""));
+    world.run_ok(&format!("cyborgy notify set --webhook {}", webhook.url()));
+    world.run_ok("cyborgy sessions retention 9");
+    world.write("home/script", "echo more >>README.md");
+    let worker = world.start_worker("--name desk");
+    let id = world.run_ok("cyborgy sessions start --agent claude --worktree SCRIPT");
+    world.run_ok(&format!("cyborgy sessions attach {id}"));
+    for _ in 1..10 {
+        world.run_ok(&format!("cyborgy sessions send {id} --wait again"));
+    }
+    let count = AtomicUsize::new(0);
+    let count_requests = || {
+        count.fetch_add(webhook.take_requests().len(), Ordering::SeqCst);
+        count.load(Ordering::SeqCst)
+    };
+    assert!(eventually(|| count_requests() >= 10));
+
+    assert_eq!(world.run_json(&format!("cyborgy sessions merge {id}"))["result"], "merged");
+    world.run_ok("cyborgy roles create reviewer");
+    drop(worker);
+    world.run_ok("cyborgy worker remove desk");
+    let browser = replicas[2].join_as_owner();
+    for (path, text) in [
+        ("/?q=script&status=idle", "SCRIPT"),
+        ("/waiting", "0"),
+        ("/projects", "/project?id="),
+        ("/roles/reviewer", "0 projects"),
+        ("/account", "value=\"9\""),
+    ] {
+        assert!(browser.page(&replicas[2], path).contains(text), "{path}");
+    }
+    assert_eq!(count_requests(), 10);
 }

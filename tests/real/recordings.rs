@@ -54,7 +54,7 @@ impl Recorder {
         ]);
         let mut chat = self.world.spawn_terminal("cybo");
         chat.wait_and_type("> ", "Copy the README.\r");
-        chat.wait_and_type("Allow? [y/N] ", "y\r");
+        chat.wait_and_type("Allow? [y/N", "y\r");
         chat.wait_for("It is copied.");
 
         // Grok sends an extra request to summarize each turn. Wait for it, so that it cannot use up

@@ -139,8 +139,7 @@ fn a_waiting_session_shows_the_whole_request() {
 
     for command in ["timeout 3 cyborgy sessions attach", "cyborgy sessions show"] {
         let output = world.run(&format!("{command} {id}")).to_string();
-        let request = output.lines().find(|line| line.starts_with("Waiting for you")).unwrap();
-        assert!(request.contains("[WORLD]/other"), "{output}");
+        assert!(output.contains("xxx'\nin: [WORLD]/other"), "{output}");
     }
 }
 

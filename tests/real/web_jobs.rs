@@ -95,3 +95,17 @@ fn claude_on_a_phone() {
 fn codex_on_a_desktop() {
     steer_from_start_to_merge("codex", DESKTOP_WIDTH_PX);
 }
+
+#[test]
+fn a_draft_survives_the_posting_of_another_form() {
+    let mut server = Server::start();
+    let chromium = signed_in_browser(&mut server);
+    server.new_client("laptop --full").run_ok("cyborgy memory add Stored");
+    chromium.click("Memory");
+    chromium.click("Add a note");
+    chromium.fill("text", "Half typed");
+    chromium.click("Pin");
+    chromium.wait_for_text(".badge", "pinned");
+    chromium.click("Remember");
+    chromium.wait_for_text(".rows", "Half typed");
+}

@@ -370,7 +370,9 @@ impl Conversation {
     }
 
     fn end_turn_or_send_reasons(&mut self, outcome: TurnOutcome) {
-        let turn = self.turn.as_mut().filter(|turn| !turn.is_cancelled());
+        let can_go_on = [TurnOutcome::Completed, super::protocol::stopped_at_denial_outcome()]
+            .contains(&outcome);
+        let turn = self.turn.as_mut().filter(|turn| can_go_on && !turn.is_cancelled());
         let Some(turn) = turn.filter(|turn| !turn.unsent_reasons.is_empty()) else {
             return self.end_turn(outcome);
         };

@@ -324,7 +324,7 @@ impl Acp {
     fn turn_outcome(&self, stop_reason: &Value) -> TurnOutcome {
         match stop_reason.as_str() {
             Some("end_turn" | "cancelled") if self.is_silent_since_denial => {
-                TurnOutcome::failed("it stopped, as a tool was not allowed")
+                super::stopped_at_denial_outcome()
             }
             Some("end_turn") if self.is_command_unanswered => handled_as_command_outcome(),
             Some("end_turn") => TurnOutcome::Completed,

@@ -157,6 +157,11 @@ fn with_details<'a>(input: &Value, details: impl IntoIterator<Item = (&'a str, V
     Value::Object(fields)
 }
 
+/// Returns the outcome of a turn that the agent has given up because a request was denied.
+pub fn stopped_at_denial_outcome() -> TurnOutcome {
+    TurnOutcome::failed("it stopped, as a tool was not allowed")
+}
+
 /// Returns the text of a JSON string, or an empty string for any other value.
 fn string_or_empty(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()

@@ -104,7 +104,9 @@ impl PendingApproval {
             }
             Request::Questions(_) | Request::Plan(_) => return None,
         };
-        let digest = text::digest([&name, &identity, &other_fields]);
+        // Some agents give a title in place of the tool's name, and that differs with each request.
+        let tool = if self.tool.contains(' ') { "" } else { &self.tool };
+        let digest = text::digest([tool, &name, &identity, &other_fields]);
         Some(StandingApproval { name, digest })
     }
 }
@@ -132,6 +134,7 @@ mod tests {
         };
         assert_eq!(edit("a.rs", "1"), edit("a.rs", "2"));
         assert_ne!(edit("a.rs", "1"), edit("b.rs", "1"));
+        assert_ne!(edit("a.rs", "1"), rule("delete", json!({"file_path": "a.rs", "content": ""})));
         assert_eq!(rule("ExitPlanMode", json!({"plan": "Do it"})), None);
     }
 }

@@ -25,6 +25,8 @@ const NEW_TEXT_FIELDS: [&str; 7] =
 const CHANGE_LIST_FIELDS: [&str; 3] = ["changes", "edits", "input"];
 /// The words with which Gemini gives a command's folder. The command itself is the tool's name.
 const FOLDER_DETAIL_START: &str = "[current working directory ";
+/// The first line of a change for which the agent does not say what the file has now.
+const WHOLE_FILE_LINE: &str = "If the file exists, all that it has is replaced.";
 /// The time after which a diff may be longer than it has to be.
 const DIFF_TIMEOUT: Duration = Duration::from_millis(100);
 
@@ -87,7 +89,12 @@ impl RequestView {
         }
         let request = request.unwrap_or(Request::Tool);
         let mut view = Self { tool: tool.to_owned(), request, reasons, other_fields: Map::new() };
-        fields.0.retain(|_, value| !value.is_null() && !view.shows(value));
+        let is_repeated_reason = |name: &str, value: &Value| {
+            name == "details" && view.reasons.iter().any(|reason| value == reason)
+        };
+        fields.0.retain(|name, value| {
+            !(value.is_null() || view.shows(value) || is_repeated_reason(name, value))
+        });
         view.other_fields = fields.0;
         view
     }
@@ -157,17 +164,14 @@ impl RequestView {
         format_fields(&self.other_fields)
     }
 
-    /// Returns whether a field only repeats the command, the paths or a reason.
+    /// Returns whether a field only repeats the command or the paths.
     fn shows(&self, value: &Value) -> bool {
         match value {
-            Value::String(text) => {
-                self.reasons.contains(text)
-                    || match &self.request {
-                        Request::Command { command, .. } => command == text,
-                        Request::Edit(files) => files.iter().any(|file| file.path == *text),
-                        Request::Questions(_) | Request::Plan(_) | Request::Tool => false,
-                    }
-            }
+            Value::String(text) => match &self.request {
+                Request::Command { command, .. } => command == text,
+                Request::Edit(files) => files.iter().any(|file| file.path == *text),
+                Request::Questions(_) | Request::Plan(_) | Request::Tool => false,
+            },
             Value::Array(items) => !items.is_empty() && items.iter().all(|item| self.shows(item)),
             _ => false,
         }
@@ -197,12 +201,14 @@ impl Fields {
     fn take_request(&mut self, tool: &str) -> Option<Request> {
         let readers: [fn(&mut Self, &str) -> Option<Request>; 4] =
             [Self::take_questions, Self::take_plan, Self::take_edit, Self::take_command];
-        readers.iter().find_map(|read| {
+        let readings = readers.iter().filter_map(|read| {
             let mut rest = self.clone();
-            let request = read(&mut rest, tool)?;
-            *self = rest;
-            Some(request)
-        })
+            Some((read(&mut rest, tool)?, rest))
+        });
+        // The model chooses the fields, so an input that reads as two kinds may be either.
+        let [(request, rest)] = <[_; 1]>::try_from(Vec::from_iter(readings)).ok()?;
+        *self = rest;
+        Some(request)
     }
 
     fn take_questions(&mut self, tool: &str) -> Option<Request> {
@@ -272,6 +278,7 @@ impl Fields {
         if let Some(new_path) = kind["move_path"].as_str() {
             self.0.insert("is moved to".to_owned(), new_path.into());
         }
+        let mut lines = Vec::new();
         let (old, new) = match (self.take_text(&["diff"]), kind["type"].as_str()) {
             (Some(text), Some("add")) => (String::new(), text),
             (Some(text), Some("delete")) => {
@@ -279,14 +286,16 @@ impl Fields {
                 (text, String::new())
             }
             (Some(patch), _) => return FileDiff::from_hunks(path, &patch),
-            (None, _) => (
-                self.take_text(&OLD_TEXT_FIELDS).unwrap_or_default(),
-                self.take_text(&NEW_TEXT_FIELDS)?,
-            ),
+            (None, _) => {
+                let old = self.take_text(&OLD_TEXT_FIELDS);
+                lines.extend(old.is_none().then(|| WHOLE_FILE_LINE.to_owned()));
+                (old.unwrap_or_default(), self.take_text(&NEW_TEXT_FIELDS)?)
+            }
         };
         let diff = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(&old, &new);
         let patch = diff.unified_diff().missing_newline_hint(false).to_string();
-        Some(FileDiff::new(path, patch.split_terminator('\n').map(str::to_owned).collect()))
+        lines.extend(patch.split_terminator('\n').map(str::to_owned));
+        Some(FileDiff::new(path, lines))
     }
 
     /// Removes the first of the fields `names` that is a string, and returns that.
@@ -336,6 +345,21 @@ mod tests {
                 "edit",
                 json!({"input": [{"path": "a.rs", "kind": {"type": "add"}, "diff": "new\n"}]}),
                 "file: a.rs\n@@ -0,0 +1 @@\n+new",
+            ),
+            (
+                "Write",
+                json!({"file_path": "a.rs", "content": ""}),
+                &format!("file: a.rs\n{WHOLE_FILE_LINE}"),
+            ),
+            (
+                "Bash",
+                json!({"command": "ls", "description": "/etc", "blocked_path": "/etc"}),
+                "$ ls\nwhy: /etc\nblocked_path: /etc",
+            ),
+            (
+                "bash",
+                json!({"command": "ls", "path": "a.rs", "content": "x"}),
+                "command: ls\npath: a.rs\ncontent: x",
             ),
             ("Read", json!({"file_path": "a.rs"}), "file_path: a.rs"),
             ("mcp__x__run", json!({"command": "ls"}), "command: ls"),

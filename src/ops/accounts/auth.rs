@@ -149,7 +149,10 @@ pub async fn change_password(
     peer: &str,
     browser_name: &str,
 ) -> Result<String> {
-    let checked_hash = check_password(store, user, old_password, peer).await?;
+    let checked_hash = check_password(store, user, old_password, peer).await.map_err(|error| {
+        let is_wrong = error.kind == ErrorKind::Unauthenticated;
+        if is_wrong { Error::new(error.kind, "the current password is wrong") } else { error }
+    })?;
     let new_hash = hash_password(new_password).await?;
     let mut db = store.write().await?;
     ensure_password_is_still(&mut db, user, checked_hash).await?;

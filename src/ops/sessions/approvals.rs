@@ -59,7 +59,7 @@ impl Op for DecideApproval {
         }
         let mut always = None;
         if is_always && is_allowed {
-            let standing = request.standing_approval().ok_or_else(|| {
+            let standing = txn.session.standing_approval_for(&request).ok_or_else(|| {
                 Error::invalid("a question or a plan needs your answer each time")
             })?;
             limits::STANDING_APPROVALS.check(txn.session.standing_approvals.len() + 1)?;

@@ -93,6 +93,7 @@ impl Op for MergeWorktree {
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         limits::REPLY_BYTES.check(self.message.as_ref().map_or(0, String::len))?;
         request_worktree_task(cx, &self.session, |session| MaintenanceTask::Merge {
+            base_commit: session.base_commit.clone(),
             source_folder: session.settings.folder.clone(),
             message: self
                 .message

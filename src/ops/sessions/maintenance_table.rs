@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::ids::{JobId, SessionId, WorkerId};
 use crate::model::time::UnixMicros;
 use crate::store::Db;
@@ -27,7 +27,7 @@ pub enum MaintenanceTask {
     RemoveWorktree { source_folder: String, force: bool },
     /// End the warm agent, commit the worktree's changes with `message`, and merge them into the
     /// branch that is checked out in `source_folder`.
-    Merge { source_folder: String, message: String },
+    Merge { source_folder: String, base_commit: Option<String>, message: String },
 }
 
 /// The kinds of [`MaintenanceTask`].
@@ -81,6 +81,22 @@ pub async fn request(
     .execute(db)
     .await?;
     Ok(())
+}
+
+/// Fails while the session's worker may be merging its worktree, as that cannot be taken back.
+pub async fn ensure_not_merging(
+    db: &mut Db,
+    session_id: &SessionId,
+    now: UnixMicros,
+) -> Result<()> {
+    let sql = "SELECT id FROM maintenance WHERE session = $1 AND kind = $2 AND result IS NULL AND expires_at > $3";
+    let query =
+        sqlx::query(sql).bind(session_id).bind(<&str>::from(MaintenanceKind::Merge)).bind(now);
+    match query.fetch_optional(db).await? {
+        Some(_) => Err(Error::conflict("the session's work is being merged")
+            .hint("send that again in a moment")),
+        None => Ok(()),
+    }
 }
 
 /// Withdraws any request to remove or merge a session's worktree, and deletes any result of one.

@@ -19,6 +19,7 @@ pub(super) mod maintenance_table;
 mod queue;
 mod read;
 mod record;
+pub(super) mod retention;
 mod row;
 mod settings_change;
 pub(super) mod table;
@@ -43,3 +44,4 @@ pub use self::maintenance_table::{MaintenanceJob, MaintenanceKind, MaintenanceTa
 pub use self::queue::{ListOpenPrompts, WithdrawTurn};
 pub use self::read::{CountWaitingSessions, GetSession, ListSessions, SessionFilter};
 pub use self::record::RecordEvents;
+pub use self::retention::{GetRetention, SetRetention};

@@ -154,7 +154,9 @@ impl SessionTxn {
             return Ok(());
         }
         let hint = match self.session.kind {
-            SessionKind::Worker => format!("run `cyborgy sessions stop {}` first", self.session.id),
+            SessionKind::Worker => {
+                format!("let it finish, or run `cyborgy sessions stop {}` first", self.session.id)
+            }
             SessionKind::Launch | SessionKind::Pipeline => {
                 "end it where it was started; if that process was killed, try again in a minute"
                     .to_owned()
@@ -233,6 +235,7 @@ impl SessionTxn {
     ) -> Result<u32> {
         // The agent is about to work in the worktree again.
         if self.session.settings.has_worktree {
+            maintenance_table::ensure_not_merging(db, &self.session.id, self.now).await?;
             maintenance_table::withdraw_worktree_tasks(db, &self.session.id).await?;
         }
         let event_number = Some(self.session.event_count + 1);
@@ -257,25 +260,39 @@ impl SessionTxn {
         Ok(turn)
     }
 
-    /// Takes back a turn that has not been claimed.
+    /// Takes back a turn that has not been claimed, and erases its prompt, so that no agent finds
+    /// that in the session's history. Does nothing if the turn is withdrawn already.
     pub async fn withdraw_turn(&mut self, db: &mut Db, turn: u32) -> Result<()> {
-        if self.turns.current() == Some(turn) {
-            return self.end_withdrawn_turn(turn);
+        let id = &self.session.id;
+        let query = sqlx::query_scalar("SELECT task FROM turns WHERE session = $1 AND number = $2");
+        let json: String = query.bind(id).bind(i64::from(turn)).fetch_one(&mut *db).await?;
+        let task: QueuedTask = decode_json(&json, "a queued turn")?;
+        if task.is_withdrawn {
+            return Ok(());
         }
-        let task = QueuedTask { is_withdrawn: true, ..QueuedTask::default() };
-        let sql = "UPDATE turns SET task = $3, change = $4 WHERE session = $1 AND number = $2 AND task <> $3";
-        let result = sqlx::query(sql)
-            .bind(&self.session.id)
+        let placeholder = Event::Notice { text: "a prompt was queued here".to_owned() };
+        sqlx::query("UPDATE events SET event = $3 WHERE session = $1 AND number = $2")
+            .bind(id)
+            .bind(task.event_number.map(u64::cast_signed))
+            .bind(serde_json::to_string(&placeholder)?)
+            .execute(&mut *db)
+            .await?;
+        sqlx::query("UPDATE turns SET task = $3, change = $4 WHERE session = $1 AND number = $2")
+            .bind(id)
             .bind(i64::from(turn))
-            .bind(serde_json::to_string(&task)?)
+            .bind(serde_json::to_string(&QueuedTask {
+                is_withdrawn: true,
+                ..QueuedTask::default()
+            })?)
             .bind(serde_json::to_string(&SettingsChange::default())?)
             .execute(db)
             .await?;
-        if result.rows_affected() > 0 {
-            self.append_event(
-                turn,
-                &Event::Notice { text: "a queued prompt was withdrawn".to_owned() },
-            )?;
+        self.append_event(
+            turn,
+            &Event::Notice { text: format!("the prompt of turn {turn} was withdrawn") },
+        )?;
+        if self.turns.current() == Some(turn) {
+            self.end_withdrawn_turn(turn)?;
         }
         Ok(())
     }
@@ -296,7 +313,7 @@ impl SessionTxn {
             return Ok(());
         }
         for request in self.session.approvals.clone() {
-            let standing = request.standing_approval();
+            let standing = self.session.standing_approval_for(&request);
             if let Some(standing) =
                 standing.filter(|one| self.session.standing_approvals.contains(one))
             {
@@ -417,8 +434,13 @@ impl SessionTxn {
                 txn.end_warm_agent(&mut db).await?;
             }
             let previous_status = txn.session.status;
+            // Only the user ends a hold, and they were told when it began.
+            let was_held = txn.session.held_turns > 0;
             txn.update_derived_fields()?;
-            if outbox::add_if_noteworthy(&mut db, previous_status, &txn.session, txn.now).await? {
+            if !was_held
+                && outbox::add_if_noteworthy(&mut db, previous_status, &txn.session, txn.now)
+                    .await?
+            {
                 wake_topics.push(outbox::TOPIC.to_owned());
             }
             txn.add_wake_topics_for_changes();

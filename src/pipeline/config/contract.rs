@@ -84,6 +84,12 @@ impl ContractRoute {
 }
 
 impl Contract {
+    /// Returns whether `route` blocks success, or is chosen over a route that means success.
+    pub fn rejects_with(&self, route: &ContractRoute) -> bool {
+        let is_success = |route: &ContractRoute| route.meaning == StatusMeaning::Success;
+        route.blocks_success() || (!is_success(route) && self.routes.iter().any(is_success))
+    }
+
     /// Parses `source` and checks it against the contract. The error is written for the agent, and
     /// lists the problems that the agent has to fix.
     pub fn validate_artifact(&self, source: String) -> Result<Artifact<'_>, String> {

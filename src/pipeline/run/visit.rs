@@ -16,7 +16,6 @@ use crate::model::text;
 use crate::pipeline::agent_selection::StageAgent;
 use crate::pipeline::checks::without_check_output;
 use crate::pipeline::config::definition::{Stage, on_failure};
-use crate::pipeline::config::status::StatusMeaning;
 use crate::pipeline::graph::outcome::{AttemptError, RunOutcome, UsageLimit};
 use crate::pipeline::inspection::{Concern, ConcernKind, is_source_code};
 use crate::pipeline::paths::artifact_path;
@@ -215,7 +214,7 @@ impl<'a> Run<'a> {
         )?;
         let result = attempt.run(self.checkpoints.as_mut()).await;
 
-        let AttemptSummary { status, label, error } = AttemptSummary::from_result(&result);
+        let AttemptSummary { status, label, error } = AttemptSummary::from_result(stage, &result);
         let end_message = match error {
             Some(error) => format!("{label}: {error}"),
             None => label.to_owned(),
@@ -329,12 +328,15 @@ struct AttemptSummary<'a> {
 }
 
 impl<'a> AttemptSummary<'a> {
-    fn from_result(result: &'a Result<AttemptOutput<'_>, AttemptError>) -> Self {
+    fn from_result(stage: &Stage, result: &'a Result<AttemptOutput<'_>, AttemptError>) -> Self {
         match result {
             Ok(Some(artifact)) => {
-                let is_success = artifact.route.meaning == StatusMeaning::Success;
+                let is_rejection = stage
+                    .contract
+                    .as_ref()
+                    .is_some_and(|contract| contract.rejects_with(artifact.route));
                 let status =
-                    if is_success { JournalStatus::Success } else { JournalStatus::Unresolved };
+                    if is_rejection { JournalStatus::Unresolved } else { JournalStatus::Success };
                 Self { status, label: &artifact.route.status, error: None }
             }
             Ok(None) => Self { status: JournalStatus::Success, label: "passed", error: None },

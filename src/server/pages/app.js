@@ -288,6 +288,7 @@ async function submitInBackground(form, submitter) {
     // The server has accepted a `data-stay` form, and its redirect was not followed.
     prepareForNextSubmission(form, body.get("prompt") ?? "");
   } else if (response?.redirected) {
+    saveOtherDrafts(form);
     location.assign(response.url);
   } else if (response?.ok) {
     document.querySelector("main")?.replaceWith(page.querySelector("main") ?? "");
@@ -311,7 +312,7 @@ function prepareForNextSubmission(form, sentPrompt) {
     const unsentText = text.startsWith(sentPrompt) ? text.slice(sentPrompt.length) : text;
     form.reset();
     textArea.value = unsentText;
-    sessionStorage.setItem(form.action, unsentText);
+    sessionStorage.setItem(draftKey(textArea), unsentText);
   } else if (matchMedia("(pointer: fine)").matches) {
     document.querySelector("textarea")?.focus({ preventScroll: true });
   }
@@ -376,11 +377,37 @@ function setUpConditionalOptions(form) {
   updateOptions();
 }
 
-/** Restores the message that the user had typed, but not sent, when this tab last had the page. */
-function restoreDraft() {
-  const textArea = document.querySelector(".composer textarea");
-  if (!(textArea instanceof HTMLTextAreaElement)) return;
-  textArea.value = sessionStorage.getItem(textArea.form?.action ?? "") ?? "";
+/**
+ * Returns the key under which the draft in a text area is saved. It has the version of the thing
+ * that is edited, so that a draft is never put over someone else's later change.
+ * @param {HTMLTextAreaElement} textArea
+ */
+function draftKey(textArea) {
+  const fields = new FormData(textArea.form ?? undefined);
+  return [location.pathname, textArea.name, fields.get("id"), fields.get("base_digest")].join(" ");
+}
+
+/**
+ * Saves what the user has typed in the page's other forms, before the page is loaded again.
+ * @param {HTMLFormElement} sentForm
+ */
+function saveOtherDrafts(sentForm) {
+  for (const textArea of document.querySelectorAll("textarea")) {
+    if (textArea.form === sentForm || textArea.value === textArea.defaultValue) continue;
+    sessionStorage.setItem(draftKey(textArea), textArea.value);
+  }
+}
+
+/** Restores what the user had typed, but not sent, when this tab last had the page. */
+function restoreDrafts() {
+  for (const textArea of document.querySelectorAll("textarea")) {
+    const draft = sessionStorage.getItem(draftKey(textArea));
+    if (draft === null) continue;
+    textArea.value = draft;
+    textArea.closest("details")?.setAttribute("open", "");
+    // A session's message is saved as it is typed, and is kept until it is sent.
+    if (!textArea.closest(".composer")) sessionStorage.removeItem(draftKey(textArea));
+  }
 }
 
 // POST forms are submitted in the background, except on standalone pages such as the sign-in page.
@@ -405,7 +432,7 @@ document.addEventListener("input", ({ target }) => {
   if (!form) return;
   renewIdempotencyKey(form);
   if (form.matches(".composer") && target instanceof HTMLTextAreaElement) {
-    sessionStorage.setItem(form.action, target.value);
+    sessionStorage.setItem(draftKey(target), target.value);
   }
 });
 
@@ -446,7 +473,7 @@ document.addEventListener("click", ({ target }) => {
 });
 
 for (const form of document.forms) setUpConditionalOptions(form);
-restoreDraft();
+restoreDrafts();
 showLocalTimes(document);
 void showWaitingCount();
 setInterval(showWaitingCount, TITLE_INTERVAL_MS);

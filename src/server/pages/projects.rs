@@ -170,7 +170,7 @@ async fn role_card(user: &BrowserUser, assigned: &str) -> Result<Markup> {
             (section_heading("Role", "/roles", "All roles"))
             form.search method="post" {
                 (user.csrf_field())
-                select name="role" aria-label="Role" {
+                select.short name="role" aria-label="Role" {
                     (select_option("", "None", assigned))
                     @for role in &roles { (select_option(role.name.as_str(), role.name.as_str(), assigned)) }
                 }

@@ -1,4 +1,4 @@
-//! The Account page, on which a user sets up notifications and changes their password.
+//! The Account page, on which a user sets up notifications and retention, and changes their password.
 
 use axum::response::IntoResponse;
 use maud::{Markup, html};
@@ -13,6 +13,7 @@ use crate::ops::accounts::auth::{self, MIN_PASSWORD_CHARS};
 use crate::ops::notify::{
     GetNotifyTarget, NotifyStatus, NotifyTarget, SetNotifyTarget, TestNotifyTarget,
 };
+use crate::ops::sessions::{GetRetention, SetRetention};
 use crate::server::AppState;
 
 pub async fn show(user: BrowserUser) -> PageResult<Markup> {
@@ -24,6 +25,7 @@ pub async fn submit(app: AppState, form: VerifiedForm) -> PageResult {
     match form.text("do").as_str() {
         "notify" => user.call(SetNotifyTarget { target: Some(parse_webhook(&form)?) }).await?,
         "off" => user.call(SetNotifyTarget { target: None }).await?,
+        "retention" => user.call(SetRetention { days: form.number("days")? }).await?,
         "test" => {
             let notice = format!("Sent a notification to {}.", user.call(TestNotifyTarget).await?);
             return Ok(account_page(user, &notice).await?.into_response());
@@ -62,6 +64,7 @@ async fn account_page(user: &BrowserUser, notice: &str) -> PageResult<Markup> {
         div.stack {
             @if !notice.is_empty() { p.card.reveal role="status" { (notice) } }
             (notifications_card(user, status.as_ref()))
+            (retention_form(user, user.call(GetRetention).await?))
             (password_form(user))
         }
     };
@@ -103,6 +106,21 @@ fn notifications_card(user: &BrowserUser, status: Option<&NotifyStatus>) -> Mark
                 }
                 div.buttons { button name="do" value="notify" { "Notify me there" } }
             }
+        }
+    }
+}
+
+fn retention_form(user: &BrowserUser, days: Option<u32>) -> Markup {
+    html! {
+        form.card.stack method="post" {
+            h2.title { "Old sessions" }
+            (user.csrf_field())
+            label {
+                "Delete a session or a run after this many days unused"
+                input type="number" name="days" min="1" max=(u16::MAX) value=[days] placeholder="Never";
+            }
+            p.muted { "This starts at once, and cannot be undone. A session with a worktree is kept." }
+            div.buttons { button name="do" value="retention" { "Save" } }
         }
     }
 }

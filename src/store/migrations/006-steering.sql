@@ -21,3 +21,9 @@ CREATE TABLE outbox (
     due_at   BIGINT NOT NULL,
     PRIMARY KEY (session, event)
 );
+
+-- The number of days for which a user keeps a session after its last event.
+CREATE TABLE retention (
+    owner TEXT   NOT NULL PRIMARY KEY,
+    days  BIGINT NOT NULL
+);

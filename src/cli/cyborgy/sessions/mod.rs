@@ -22,9 +22,9 @@ use crate::model::event::TurnOutcome;
 use crate::model::session::Session;
 use crate::model::text;
 use crate::ops::sessions::{
-    AwaitMaintenance, ClearStandingApprovals, GetSession, ListSessions, MaintenanceKind,
-    MaintenanceState, ReleaseHeldTurns, RemoveSession, RemoveWorktree, SessionFilter, StopSession,
-    WithdrawTurn,
+    AwaitMaintenance, ClearStandingApprovals, GetRetention, GetSession, ListOpenPrompts,
+    ListSessions, MaintenanceKind, MaintenanceState, ReleaseHeldTurns, RemoveSession,
+    RemoveWorktree, SessionFilter, SetRetention, StopSession, WithdrawTurn,
 };
 
 /// How long a store call that is safe to repeat is retried, in case the server is restarting.
@@ -85,6 +85,11 @@ pub enum Command {
         resolve: bool,
         #[command(flatten)]
         format: OutputFormat,
+    },
+    /// Show or set how long your unused sessions are kept
+    Retention {
+        /// The number of days after a session's last event, or 0 to keep them for good
+        days: Option<u16>,
     },
     /// Take back one prompt that is still queued
     Withdraw {
@@ -165,9 +170,23 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
             let session = session.fetch_session(client).await?;
             merge::merge(&session, message, resolve, format, client, ui).await?;
         }
+        Command::Retention { days } => {
+            if let Some(days) = days {
+                client.call(SetRetention { days: std::num::NonZero::new(days) }).await?;
+            }
+            ui.line(match client.call(GetRetention).await? {
+                Some(days) => format!(
+                    "Sessions are removed after {} unused.",
+                    text::plural(days as usize, "day")
+                ),
+                None => "Sessions are kept for good.".to_owned(),
+            })?;
+        }
         Command::Withdraw { session, turn } => {
             let session = session.fetch_session(client).await?;
-            let turn = turn.unwrap_or(session.turn_count);
+            let open_prompts = client.call(ListOpenPrompts { session: session.id.clone() }).await?;
+            let turn = turn.or(open_prompts.last().map(|prompt| prompt.turn));
+            let turn = turn.ok_or_else(|| Error::not_found("the session has no queued prompt"))?;
             client.call(WithdrawTurn { session: session.id, turn }).await?;
             ui.status(format!("Withdrew the prompt of turn {turn}."));
         }

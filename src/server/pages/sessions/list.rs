@@ -174,7 +174,7 @@ fn search_form(query: &ListQuery) -> Markup {
             select.short name="status" aria-label="Status" data-submit {
                 @for (value, label) in STATUS_CHOICES { (select_option(value, label, &query.status)) }
             }
-            (search_box("Title or folder", &query.q))
+            (search_box("Search", &query.q))
         }
         @if !query.workspace.is_empty() {
             p.muted { "Only in " a href=(project_url(&query.workspace)) { (project_label(&query.workspace)) } }

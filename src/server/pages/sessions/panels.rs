@@ -261,10 +261,11 @@ fn standing_approvals(user: &BrowserUser, session: &Session) -> Markup {
 /// Renders the form that deletes one session.
 fn delete_form(user: &BrowserUser, session: &Session) -> Markup {
     let has_worktree = session.settings.has_worktree;
-    let things = if has_worktree { "its worktree and its files" } else { "its files" };
+    let caveat =
+        if has_worktree { " Its worktree goes too, if its worker is running." } else { "" };
     html! {
         form.stack method="post" action={ "/sessions/" (session.id) }
-            data-confirm={ "Delete this session and " (things) " for good?" }
+            data-confirm={ "Delete this session and its files for good?" (caveat) }
         {
             (user.csrf_field())
             @if has_worktree {

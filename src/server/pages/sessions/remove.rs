@@ -21,7 +21,7 @@ pub async fn remove_selected(form: VerifiedForm) -> PageResult {
     if causes.is_empty() {
         return redirect("/");
     }
-    let summary = format!("all but {} were deleted", text::plural(causes.len(), "session"));
+    let summary = format!("{} could not be deleted", text::plural(causes.len(), "session"));
     Err(causes.into_iter().fold(Error::conflict(summary), Error::hint).into())
 }
 

@@ -12,7 +12,7 @@ use crate::model::session::Session;
 use crate::model::text::{self, escape_control};
 use crate::ops::sessions::{DecideApproval, GetSession};
 use crate::server::pages::components::{hidden_field, render_inline_code};
-use crate::server::pages::extractors::{BrowserUser, VerifiedForm};
+use crate::server::pages::extractors::{BrowserUser, VerifiedForm, ok_if_gone};
 use crate::server::pages::markdown::{self, LineBreaks};
 
 /// The most lines that a request can have and still count as short. The start of a longer one may be
@@ -115,8 +115,11 @@ pub async fn decide(session_id: String, form: &VerifiedForm) -> Result<()> {
             let name = answer_field_name(index);
             let parts: Vec<_> =
                 form.values(&name).map(str::trim).filter(|part| !part.is_empty()).collect();
+            // The user's own answer comes last, and replaces a single choice.
+            let first_kept =
+                if question.allows_several { 0 } else { parts.len().saturating_sub(1) };
             if !parts.is_empty() {
-                answers.insert(question.text, parts.join(", "));
+                answers.insert(question.text, parts[first_kept..].join(", "));
             }
         }
     }
@@ -125,9 +128,6 @@ pub async fn decide(session_id: String, form: &VerifiedForm) -> Result<()> {
     let decision = Decision { is_allowed: action != "deny", reply };
     let decide =
         DecideApproval { session: session.id, request, decision, is_always: action == "always" };
-    form.user
-        .call(decide)
-        .await
-        .map_err(|error| error.replace_hint("the page shows what waits for you now"))?;
-    Ok(())
+    // After a double tap, the request may be gone. The transcript shows what was decided.
+    ok_if_gone(form.user.call(decide).await.map(drop))
 }
