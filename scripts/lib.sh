@@ -129,10 +129,10 @@ install_api_validator() {
         cp tests/validator/package*.json "$dir"
         (
             cd "$dir" || exit
-            export PATH=$CYBORGY_TEST_PATH
-            npm ci --ignore-scripts --no-audit --no-fund
+            PATH=$CYBORGY_TEST_PATH npm ci --ignore-scripts --no-audit --no-fund
             # The package has many large documents, of which only one is needed.
-            tar --extract --to-stdout --file "$(npm pack --silent "$github_document")" \
+            archive=$(PATH=$CYBORGY_TEST_PATH npm pack --silent "$github_document")
+            tar --extract --to-stdout --file "$archive" \
                 package/generated/api.github.com.json >github.json
         )
         touch "$dir/installed"
