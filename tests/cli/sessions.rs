@@ -489,7 +489,7 @@ fn an_agent_that_is_installed_later_is_available_without_a_restart() {
 
 #[test]
 fn retention_removes_only_the_sessions_that_are_older() {
-    let world = World::new();
+    let world = World::with_local_store();
     let worker = world.start_worker("");
     for title in ["old", "kept", "new"] {
         world.run_ok(&format!("cyborgy sessions start --agent mock --wait {title}"));
