@@ -1,12 +1,11 @@
 //! Implements `cyborgy notify`, which sets up and tries the user's notifications.
 
 use clap::{ArgGroup, Args, Subcommand};
-use url::Url;
 
 use crate::cli::stdin;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::AppContext;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::limits;
 use crate::ops::notify::{
     GetNotifyTarget, NotifyTarget, SetNotifyTarget, TestNotifyTarget, WebhookFormat,
@@ -85,10 +84,6 @@ impl SetArgs {
         if address == "-" {
             address = stdin::read_text(ui, limits::CREDENTIAL_BYTES)?;
         }
-        let url = Url::parse(address.trim()).map_err(|_| {
-            Error::usage("that is not an address")
-                .hint("give all of it, as in https://ntfy.sh/TOPIC")
-        })?;
-        Ok(NotifyTarget::Webhook { format, url })
+        NotifyTarget::parse_webhook(format, &address)
     }
 }

@@ -52,6 +52,15 @@ pub struct Notification<'a> {
 }
 
 impl NotifyTarget {
+    /// Returns the webhook at an address that the user has typed. An error does not repeat it.
+    pub fn parse_webhook(format: WebhookFormat, address: &str) -> Result<Self> {
+        let url = Url::parse(address.trim()).map_err(|_| {
+            Error::usage("that is not an address")
+                .hint("give all of it, as in https://ntfy.sh/TOPIC")
+        })?;
+        Ok(Self::Webhook { format, url })
+    }
+
     /// Describes the target without its secret parts.
     pub fn describe(&self) -> String {
         match self {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::control::open_worker_session;
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
-use crate::model::approval::{Decision, PendingApproval, Request};
+use crate::model::approval::{Decision, PendingApproval, Reply, Request};
 use crate::model::event::Event;
 use crate::model::ids::SessionId;
 use crate::model::limits;
@@ -55,7 +55,7 @@ impl Op for DecideApproval {
             return Err(Error::not_found(message).hint(hint));
         };
         if is_allowed {
-            ensure_answered(&request, |question| reply.answers.contains_key(question))?;
+            ensure_answered(&request, &reply)?;
         }
         let mut always = None;
         if is_always && is_allowed {
@@ -73,9 +73,9 @@ impl Op for DecideApproval {
     }
 }
 
-fn ensure_answered(request: &PendingApproval, is_answered: impl Fn(&str) -> bool) -> Result<()> {
+fn ensure_answered(request: &PendingApproval, reply: &Reply) -> Result<()> {
     let Request::Questions(questions) = request.view().request else { return Ok(()) };
-    match questions.iter().find(|question| !is_answered(&question.text)) {
+    match questions.iter().find(|question| !reply.answers.contains_key(&question.text)) {
         Some(question) => Err(Error::invalid(format!("this has no answer yet: {}", question.text))),
         None => Ok(()),
     }

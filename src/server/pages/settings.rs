@@ -2,7 +2,6 @@
 
 use axum::response::IntoResponse;
 use maud::{Markup, html};
-use url::Url;
 
 use super::PageResult;
 use super::components::{heading, select_option};
@@ -51,10 +50,7 @@ pub async fn submit(app: AppState, form: VerifiedForm) -> PageResult {
 
 fn parse_webhook(form: &VerifiedForm) -> Result<NotifyTarget> {
     let format = form.text("format").parse().map_err(|_| Error::invalid("choose a service"))?;
-    let url = Url::parse(form.text("url").trim()).map_err(|_| {
-        Error::invalid("that is not an address").hint("give all of it, as in https://ntfy.sh/TOPIC")
-    })?;
-    Ok(NotifyTarget::Webhook { format, url })
+    NotifyTarget::parse_webhook(format, &form.text("url"))
 }
 
 async fn account_page(user: &BrowserUser, notice: &str) -> PageResult<Markup> {
