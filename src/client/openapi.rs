@@ -58,6 +58,15 @@ impl ApiRegistration {
         self.parse(text, url, read_file).await.map_err(|error| error.with_context(path.display()))
     }
 
+    /// Reads a document that has been uploaded. It can refer to no other file.
+    pub async fn load_text(self, text: String) -> Result<LoadedApi> {
+        limits::OPENAPI_BYTES.check(text.len())?;
+        let url = Url::from_file_path("/document")
+            .map_err(|()| Error::failed("the document cannot be given an address"))?;
+        self.parse(text, url, |_| Err(Error::invalid("it was not uploaded with the document")))
+            .await
+    }
+
     /// Downloads the document at `address`.
     pub async fn load_url(self, address: &str) -> Result<LoadedApi> {
         let url = Url::parse(address)

@@ -27,6 +27,7 @@ pub mod profile;
 pub mod quota;
 pub mod release_target;
 pub mod role;
+pub mod run_handle;
 pub mod sandbox;
 pub mod session;
 pub mod skill;

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::event::StageState;
+use super::run_handle::RunHandle;
 
 /// The progress of each stage of a run, and the transitions that the run has made between them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,6 +19,9 @@ pub struct PipelineTrace {
     /// The index in `stages` of the stage that was attempted last.
     #[serde(rename = "at")]
     current_stage: Option<usize>,
+    /// Where the run is, if it has said so.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<RunHandle>,
 }
 
 /// The progress of one stage in a run.

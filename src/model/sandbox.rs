@@ -51,9 +51,9 @@ impl SandboxSettings {
         if *self == Self::default() {
             return Ok(());
         }
-        let message = "`--allow-write` and `--no-sandbox` change the sandbox, and an agent that \
-                       asks for approval has none";
-        Err(Error::usage(message).hint("leave them out, or start with `--approve all`"))
+        Err(Error::usage("an agent that asks for approval has no sandbox to change")
+            .hint("leave the sandbox's settings as they are, or allow every tool without asking")
+            .hint("`--allow-write` and `--no-sandbox` need `--approve all`"))
     }
 }
 

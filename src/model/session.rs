@@ -21,6 +21,7 @@ use super::event::{Event, RolloverReason, TokenUsage, TurnOutcome};
 use super::ids::{LeaseKey, SessionId, WorkerId};
 use super::name::Name;
 use super::pipeline_trace::PipelineTrace;
+use super::run_handle::RunHandle;
 use super::sandbox::SandboxSettings;
 use super::text;
 use super::worker::WorkerInfo;
@@ -287,6 +288,11 @@ impl Session {
         }
     }
 
+    /// Returns where the session's pipeline run is, if it has one that has said so.
+    pub fn run_handle(&self) -> Option<&RunHandle> {
+        self.pipeline_trace.as_ref()?.run.as_ref()
+    }
+
     /// Updates the session for its next event.
     pub fn apply_event(&mut self, event: &Event) {
         self.event_count += 1;
@@ -315,8 +321,10 @@ impl Session {
                 self.settings.switch_agent(agent);
             }
             Event::TurnEnded { outcome } => self.apply_turn_end(outcome),
-            Event::Pipeline { stages } => {
-                self.pipeline_trace.get_or_insert_default().add_stages(stages)
+            Event::Pipeline { stages, run } => {
+                let trace = self.pipeline_trace.get_or_insert_default();
+                trace.add_stages(stages);
+                trace.run.clone_from(run);
             }
             Event::Stage { name, state, .. } => {
                 if let Some(trace) = &mut self.pipeline_trace {
@@ -469,6 +477,11 @@ impl Session {
 }
 
 impl SessionSettings {
+    /// Returns the name of the session's worker, or an empty text if it has none.
+    pub fn worker_name(&self) -> &str {
+        self.worker.as_ref().map_or("", |worker| &worker.name)
+    }
+
     /// Returns the id of the session's worker, if it has one.
     pub fn worker_id(&self) -> Option<&WorkerId> {
         self.worker.as_ref().map(|worker| &worker.id)

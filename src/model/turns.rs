@@ -38,6 +38,9 @@ pub struct TurnQueue {
     /// The last turn that the user has stopped. Every turn up to this one is to be cancelled.
     #[serde(rename = "stopped")]
     pub stopped_through: u32,
+    /// The number of turns after `stopped_through` that are withdrawn, and have not ended yet.
+    #[serde(default, rename = "withdrawn")]
+    pub withdrawn_count: u32,
     /// The lease on the current turn, which is turn `ended_count + 1`.
     #[serde(rename = "hold")]
     pub lease: Option<LeaseRecord>,
@@ -125,7 +128,8 @@ impl TurnQueue {
 
     /// Returns the number of turns that are waiting for the user to unpause them.
     pub fn paused_count(&self) -> u32 {
-        if self.is_paused { self.enqueued_count - self.ended_count } else { 0 }
+        let queued_count = self.enqueued_count - self.ended_count;
+        if self.is_paused { queued_count.saturating_sub(self.withdrawn_count) } else { 0 }
     }
 
     /// Keeps the queued turns from running. Call this after a turn has ended without completing,
@@ -168,6 +172,7 @@ impl TurnQueue {
     pub fn stop(&mut self) {
         self.unpause();
         self.stopped_through = self.enqueued_count;
+        self.withdrawn_count = 0;
     }
 
     /// Makes the lease expire immediately. Call this when its holder is known to be gone.

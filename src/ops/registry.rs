@@ -4,7 +4,7 @@ use std::pin::Pin;
 
 use serde::{Deserialize, Serialize};
 
-use super::accounts::{tokens, users};
+use super::accounts::{auth, tokens, users};
 use super::{
     Op, apis, cybos, dump, files, health, instructions, mcp_servers, memory, notify, release,
     roles, run, sessions, skills, tunnels, workers, workspace,
@@ -88,6 +88,9 @@ pub const HANDLERS: &[OpHandler] = &[
     handler::<sessions::FinishMaintenance>(),
     handler::<sessions::RemoveWorktree>(),
     handler::<sessions::SetWorkFolder>(),
+    handler::<sessions::CheckFolder>(),
+    handler::<sessions::ControlRun>(),
+    handler::<sessions::RecordRunUndo>(),
     handler::<sessions::ClaimTurn>(),
     handler::<sessions::DecideApproval>(),
     handler::<sessions::ClearStandingApprovals>(),
@@ -126,6 +129,7 @@ pub const HANDLERS: &[OpHandler] = &[
     handler::<tunnels::CloseTunnel>(),
     handler::<tunnels::ListTunnels>(),
     handler::<tunnels::OpenTunnel>(),
+    handler::<auth::ChangePassword>(),
     handler::<users::InviteUser>(),
     handler::<users::ListUsers>(),
     handler::<users::RemoveUser>(),

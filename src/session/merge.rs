@@ -53,7 +53,7 @@ pub async fn merge(
     let work_commit = head_commit(&own_git).await?;
     let new_commits = format!("{target_commit}..{work_commit}");
     if own_git.first_line(&["rev-list", "-1", &new_commits]).await?.is_none() {
-        return Ok(MergeOutcome::NothingToMerge { into });
+        return Ok(MergeOutcome::NothingToMerge { into, commit: work_commit });
     }
 
     let with_markers =
@@ -125,9 +125,8 @@ async fn commit_all(git: &GitRunner<'_>, repository: &Repository, message: &str)
     if has_changes || repository.git_dir.join("MERGE_HEAD").exists() {
         let commit = ["commit", "--quiet", "--allow-empty-message", "--message", message];
         git.run(&commit).await.map_err(|error| {
-            error.replace_hint(
-                "check that `git commit` works in the project, with your name and email",
-            )
+            Error::conflict(error.message)
+                .hint("check that `git commit` works in the project, with your name and email")
         })?;
     }
     Ok(())

@@ -33,4 +33,4 @@ pub use self::runner::{Runner, TurnReport};
 pub use self::script_context::ScriptContext;
 pub use self::warm::{WarmLimits, WarmPool};
 pub use self::work_folder::WorkFolder;
-pub use self::worktree::Worktree;
+pub use self::worktree::{Worktree, require_repository};

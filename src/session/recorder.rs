@@ -62,6 +62,8 @@ struct UploadStatus {
     last_error: Option<Error>,
     /// Whether the uploader has stopped because of `last_error`.
     has_given_up: bool,
+    /// Whether the user has stopped the turn.
+    is_stopped: bool,
 }
 
 /// The task that sends a recorder's events to the store.
@@ -232,6 +234,13 @@ impl Recorder {
         self.last_upload_error()
     }
 
+    /// Waits until the store says that the user has stopped the turn.
+    pub async fn wait_until_stopped(&self) {
+        if self.status.clone().wait_for(|status| status.is_stopped).await.is_err() {
+            std::future::pending().await
+        }
+    }
+
     pub fn is_lease_lost(&self) -> bool {
         self.status.borrow().has_given_up
     }
@@ -270,7 +279,10 @@ impl EventUploader {
             if !is_only_flush {
                 let event_count = batch.events.len() as u64;
                 let lease = self.lease.clone();
-                self.send_with_retry(RecordEvents { lease, offset, events: batch.events }).await?;
+                let request = RecordEvents { lease, offset, events: batch.events };
+                if self.send_with_retry(request).await? {
+                    self.status.send_modify(|status| status.is_stopped = true);
+                }
                 offset += event_count;
             }
             for flush in batch.flushes {
@@ -284,18 +296,24 @@ impl EventUploader {
     ///
     /// An uploader that can be replaced gives up when its lease expires. Any other uploader waits
     /// indefinitely for an unavailable store.
-    async fn send_with_retry<O>(&mut self, request: O) -> Result<()>
+    async fn send_with_retry<O>(&mut self, request: O) -> Result<O::Output>
     where
-        O: Op<Output = ()> + Clone + Sync,
+        O: Op + Clone + Sync,
     {
         let mut backoff = Backoff::default();
         let mut first_failure_at = None;
         loop {
             let requested_at = Instant::now();
-            let Err(error) = self.send_once(request.clone()).await else {
-                self.renewed_at = requested_at;
-                self.status.send_replace(UploadStatus { is_open: true, ..UploadStatus::default() });
-                return Ok(());
+            let error = match self.send_once(request.clone()).await {
+                Ok(output) => {
+                    self.renewed_at = requested_at;
+                    self.status.send_modify(|status| {
+                        status.is_open = true;
+                        status.last_error = None;
+                    });
+                    return Ok(output);
+                }
+                Err(error) => error,
             };
 
             let first_failure_at = *first_failure_at.get_or_insert_with(Instant::now);
@@ -321,7 +339,7 @@ impl EventUploader {
         }
     }
 
-    async fn send_once<O: Op<Output = ()> + Sync>(&self, request: O) -> Result<()> {
+    async fn send_once<O: Op + Sync>(&self, request: O) -> Result<O::Output> {
         let response = self.client.backend.call(&self.client.caller, request);
         if !self.can_be_replaced {
             return response.await;

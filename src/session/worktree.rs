@@ -289,9 +289,9 @@ fn parse_abandoned_commit(reflog_entry: &str) -> Option<&str> {
 }
 
 /// Returns the repository that contains `source`, and fails if there is none.
-fn require_repository(source: &Path) -> Result<Repository> {
+pub fn require_repository(source: &Path) -> Result<Repository> {
     Repository::discover(source).ok_or_else(|| {
         Error::invalid(format!("{} is not in a Git repository", source.display()))
-            .hint("leave out `--worktree`")
+            .hint("choose another folder, or do without a worktree")
     })
 }

@@ -1,5 +1,6 @@
 //! The state that all the jobs of a worker share.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use super::settings::WorkerSettings;
 use crate::client::{AppContext, SharedClient};
 use crate::ops::workers::{WorkerAssignments, WorkerEpoch};
 use crate::session::WarmPool;
+use crate::sys::{env, git};
 
 /// How long a worker that is stopping waits for the store to accept its last requests.
 pub const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -20,6 +22,9 @@ pub const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct WorkerContext {
     pub app: AppContext,
     pub client: SharedClient,
+    /// The variables that give access to the store, which `app` lacks. Only `cybervisor` gets them,
+    /// and keeps them from its agents itself.
+    pub credential_vars: Vec<(&'static str, String)>,
     pub settings: WorkerSettings,
     pub inventory: Arc<AgentInventory>,
     pub warm_agents: WarmPool,
@@ -31,6 +36,16 @@ pub struct WorkerContext {
 }
 
 impl WorkerContext {
+    /// Returns the context for work in `dir`. A workspace that the worker was given by name applies
+    /// only to the project at its root.
+    pub fn app_for(&self, dir: &Path) -> AppContext {
+        let mut app = self.app.clone();
+        if git::project_root(dir) != git::project_root(Path::new(&self.settings.info.root)) {
+            app.env.unset(env::WORKSPACE);
+        }
+        app
+    }
+
     /// Waits until the worker is told to stop.
     pub async fn wait_for_stop(&self) {
         let _ = self.run_state.clone().wait_for(|state| *state == RunState::Stop).await;

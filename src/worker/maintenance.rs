@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::context::WorkerContext;
+use super::run_control;
 use crate::client::Backoff;
 use crate::error::{ErrorKind, Result};
 use crate::ops::sessions::{FinishMaintenance, MaintenanceJob, MaintenanceReport, MaintenanceTask};
@@ -59,6 +60,16 @@ async fn perform(worker: &WorkerContext, job: &MaintenanceJob) -> Result<Mainten
             )
             .await?;
             report.merge = Some(outcome);
+        }
+        MaintenanceTask::CheckFolder { folder, needs_repository } => {
+            let dir = worker.settings.resolve_allowed_dir(Path::new(folder))?;
+            if *needs_repository {
+                session::require_repository(&dir)?;
+            }
+        }
+        MaintenanceTask::ControlRun { folder, run_id, action } => {
+            report.notices =
+                run_control::perform(worker, &job.session, folder, run_id, action).await?;
         }
     }
     Ok(report)

@@ -16,6 +16,7 @@ mod launcher;
 mod maintenance;
 mod manager;
 mod manager_state;
+mod run_control;
 mod serve;
 mod settings;
 mod turn;

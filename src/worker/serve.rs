@@ -74,6 +74,10 @@ async fn register_and_work(
     run_state: &watch::Sender<RunState>,
     report: impl Fn(&WorkerReport) -> Result<()>,
 ) -> Result<Option<ReplacementWorker>> {
+    let credential_vars = [env::TOKEN, env::SECRET_KEY, env::DATABASE_URL]
+        .into_iter()
+        .filter_map(|name| Some((name, app.env.var_string(name)?)))
+        .collect();
     let app = context_for_worker(app, &settings);
     let client = app.shared_client()?;
     let registration = RegisterWorker {
@@ -105,6 +109,7 @@ async fn register_and_work(
     let worker = Arc::new(WorkerContext {
         app,
         client: client.clone(),
+        credential_vars,
         warm_agents: WarmPool::new(&client, settings.warm_limits),
         settings,
         inventory,

@@ -143,10 +143,15 @@ impl WorkerSettings {
                 self.info.name
             );
             let hint = format!(
-                "choose another `--dir`, or add it in {} and restart that worker",
+                "choose another folder, or add it in {} and restart that worker",
                 self.config_file.display()
             );
             return Err(Error::new(ErrorKind::Forbidden, message).hint(hint));
+        }
+        if !resolved.exists() {
+            let message =
+                format!("the worker `{}` has no folder {}", self.info.name, path.display());
+            return Err(Error::not_found(message).hint("check how its path is spelt"));
         }
         canonicalize_readable_dir(path)
     }

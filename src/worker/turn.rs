@@ -16,7 +16,6 @@ use crate::model::ids::SessionId;
 use crate::ops::sessions::ClaimedTurn;
 use crate::ops::workers::{Assignment, WorkerAssignments};
 use crate::session::{Recorder, Runner, StoredSession, TurnCommand, TurnObserver, WorkFolder};
-use crate::sys::{env, git};
 
 /// Runs turn number `turn` of `session`, unless the store no longer offers it to this worker.
 pub async fn run(worker: &WorkerContext, session: &SessionId, turn: u32) {
@@ -108,14 +107,9 @@ async fn run_prompt(
 
 /// Checks that the session may work in its folder on this machine, and prepares that folder.
 async fn prepare_folder(worker: &WorkerContext, stored: &StoredSession) -> Result<WorkFolder> {
-    let settings = &worker.settings;
-    let source_dir = settings.resolve_allowed_dir(Path::new(&stored.session.settings.folder))?;
-    let mut app = worker.app.clone();
-    // A workspace that the worker was given by name applies only to the project at its root.
-    if git::project_root(&source_dir) != git::project_root(Path::new(&settings.info.root)) {
-        app.env.unset(env::WORKSPACE);
-    }
-    WorkFolder::prepare(&app, &source_dir, stored).await
+    let source_dir =
+        worker.settings.resolve_allowed_dir(Path::new(&stored.session.settings.folder))?;
+    WorkFolder::prepare(&worker.app_for(&source_dir), &source_dir, stored).await
 }
 
 /// Records a turn's events in the store, and gets the user's commands from the worker's assignments.

@@ -14,6 +14,7 @@ mod extensions;
 mod history;
 mod history_corpus;
 mod load;
+mod pages;
 mod pipeline;
 mod recall;
 mod recall_speed;
@@ -49,7 +50,7 @@ fn main() -> ExitCode {
         Some(path) => measure(Path::new(path)),
         None => Vec::new(),
     };
-    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 12] = [
+    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 13] = [
         ("speed", &|| speed::measure(&peer_dir("CYBORGY_BENCH_CYBORGY"))),
         ("pipeline", &|| pipeline::measure(&peer_dir("CYBORGY_BENCH_CYBERVISOR")).into()),
         ("checkpoints", &checkpoints::measure),
@@ -61,6 +62,7 @@ fn main() -> ExitCode {
         ("recall", &|| measure_with_data(recall::measure)),
         ("recall_speed", &|| measure_with_data(recall_speed::measure)),
         ("load", &load::measure),
+        ("pages", &pages::measure),
         ("scale", &scale::measure),
     ];
 

@@ -209,6 +209,21 @@ fn requests(
         ("sessions/open-prompts", Full, json!({"session": id})),
         ("sessions/withdraw", Full, json!({"session": id, "turn": 1})),
         ("sessions/merge", Full, json!({"session": id})),
+        (
+            "sessions/check-folder",
+            Full,
+            json!({"session": id, "worker": id, "folder": {"path": "."}, "needs_repository": false}),
+        ),
+        ("sessions/control-run", Full, json!({"session": id, "seen_turns": 1, "action": "undo"})),
+        (
+            "sessions/record-undo",
+            Limited,
+            json!({"session_key": id, "report": "", "run": {
+                "id": "", "device": "", "folder": "",
+                "is_resumable": false, "has_changes": false, "is_undone": false,
+            }}),
+        ),
+        ("users/change-password", Full, json!({"old_password": "a", "new_password": "b"})),
         ("sessions/retention", Full, json!(null)),
         ("sessions/set-retention", Full, json!({"days": 1})),
         ("notify/get", Full, json!(null)),

@@ -1,7 +1,7 @@
 //! Tests what the web app's forms change, also when they are sent twice or from a stale page.
 
 use rig::http::send;
-use rig::{PASSWORD, Server, WebSession};
+use rig::{MockHttpServer, PASSWORD, RunExt, Server, WebSession};
 
 use crate::pages::{add_member, sign_in_as_owner};
 
@@ -94,7 +94,7 @@ fn a_new_password_needs_the_old_one_and_signs_out_other_browsers() {
             &format!("do=password&old_password={old}&new_password=another-long-one"),
         )
     };
-    assert_eq!(change("a-wrong-guess").status, 401);
+    assert_eq!(change("a-wrong-guess").status, 409);
     let laptop = WebSession::from_login_response(&change(PASSWORD));
     assert!(!laptop.page(&server, "/tokens").contains("Safari on iPhone"));
     assert_eq!(phone.send("GET", &format!("{}/tokens", server.url), "").status, 401);
@@ -123,4 +123,177 @@ fn sessions_are_removed_in_bulk_and_a_dead_worker_is_removed() {
     drop(worker);
     post_twice(&browser, &server, "/workers", "do=remove&worker=desk");
     assert!(world.json_column("cyborgy worker list", "name").is_empty());
+}
+
+#[test]
+fn a_password_is_changed_in_the_cli() {
+    let server = Server::start();
+    let (world, browser) = add_member(&server, "ana");
+    let change =
+        |input: &str| world.command_line("cyborgy users password").run_with_input(input.as_bytes());
+    change("a-wrong-guess\nanother-long-one\n").assert_failure(1, "current password is wrong");
+    change(PASSWORD).assert_failure(2, "two lines");
+    change(&format!("{PASSWORD}\r\nanother-long-one\r\n")).assert_success();
+    assert_eq!(browser.send("GET", &format!("{}/tokens", server.url), "").status, 401);
+
+    let mut terminal = world.spawn_terminal("cyborgy users password");
+    terminal.wait_and_type("Current password", "another-long-one\n");
+    terminal.wait_and_type("New password", "a-third-long-one\n");
+    terminal.wait_and_type("again", "a-third-long-one\n");
+    terminal.wait_for("Changed your password");
+    let form = "name=ana&password=a-third-long-one";
+    assert_eq!(send("POST", &format!("{}/sign-in", server.url), &[], form).status, 303);
+}
+
+#[test]
+fn a_second_tap_on_a_password_link_leads_to_signing_in() {
+    let server = Server::start();
+    let link = server.world.run_ok("cyborgy users invite ana");
+    WebSession::accept_invite(&link);
+    let page = send("POST", &link, &[], &format!("password={PASSWORD}")).body;
+    assert!(page.contains("sign in with it") && page.contains("action=\"/sign-in\""), "{page}");
+}
+
+#[test]
+fn a_mistyped_folder_is_an_error_on_the_form_and_a_sent_form_starts_one_session() {
+    let server = Server::start();
+    let (world, browser) = add_member(&server, "ana");
+    let _worker = world.start_worker("");
+    let worker_id = world.json_column("cyborgy worker list", "id").remove(0);
+    let form = |fields: &str| format!("idempotency_key=1&agent=mock&worker={worker_id}&{fields}");
+    for (fields, status, cause) in [
+        ("prompt=Go&folder=mistyped", 404, "has no folder"),
+        ("prompt=Go&worktree=on", 400, "not in a Git repository"),
+        ("prompt=Go&no_sandbox=on", 400, "has no sandbox to change"),
+        ("prompt=Go&max_cost=lots", 400, "dollars"),
+    ] {
+        let response = browser.post(&server, "/sessions/new", &form(fields));
+        assert_eq!(response.status, status, "{}", response.body);
+        assert!(
+            response.body.contains(cause) && !response.body.contains("--"),
+            "{}",
+            response.body
+        );
+    }
+    assert!(world.json_column("cyborgy sessions list", "id").is_empty());
+
+    // A page that the browser has kept sends its old key with a new prompt.
+    post_twice(&browser, &server, "/sessions/new", &form("prompt=One&max_tokens=2M"));
+    post_twice(&browser, &server, "/sessions/new", &form("prompt=Two"));
+    let mut titles = world.json_column("cyborgy sessions list", "title");
+    titles.sort();
+    assert_eq!(titles, ["One", "Two"]);
+    assert!(world.run_ok("cyborgy sessions list --json").contains("2000000"));
+}
+
+#[test]
+fn an_api_is_uploaded_and_its_key_is_replaced() {
+    let server = Server::start();
+    let owner = sign_in_as_owner(&server);
+    let (_, member) = add_member(&server, "ana");
+    let api = MockHttpServer::start(|_, stream| {
+        MockHttpServer::reply(stream, "302 Found\r\nLocation: /moved", "")
+    });
+    let upload = |browser: &WebSession, document: &str| {
+        let home_page = browser.send("GET", &server.url, "");
+        let fields = [
+            ("csrf_token", home_page.form_field("csrf_token")),
+            ("name", "billing"),
+            ("base_url", &api.url()),
+            ("auth", "bearer"),
+            ("secret", "first-credential"),
+            ("document\"; filename=\"billing.yaml", document),
+        ];
+        let parts = fields.map(|(name, value)| {
+            format!("--B\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n{value}\r\n")
+        });
+        let headers =
+            [("Cookie", &*browser.cookie), ("Content-Type", "multipart/form-data; boundary=B")];
+        send("POST", &format!("{}/add-api", server.url), &headers, &(parts.concat() + "--B--\r\n"))
+    };
+    // The comment makes the document larger than any other form may be.
+    let comment = "# padding\r\n".repeat(500_000);
+    let document =
+        format!("\u{feff}openapi: 3.1.0\r\n{comment}paths: {{/invoices: {{get: {{}}}}}}");
+    assert_eq!(upload(&member, "openapi: 3.1.0").status, 403);
+    assert_eq!(upload(&owner, "").status, 400);
+    assert!(upload(&owner, &document).body.contains("Added billing"));
+    assert!(owner.page(&server, "/apis/billing?q=INVOICE").contains("get_invoices"));
+
+    assert_eq!(member.post(&server, "/apis/billing", "secret=x").status, 403);
+    owner.post(&server, "/apis/billing", "secret=second-credential");
+    let call = || owner.post(&server, "/apis", "do=call&name=billing&operation=get_invoices").body;
+    assert!(call().contains("/moved"));
+    assert!(api.take_requests()[0].contains("Bearer second-credential"));
+    for _ in 0..100 {
+        call();
+    }
+    let count_calls = |path| owner.page(&server, path).matches(">302<").count();
+    assert_eq!(["/apis", "/apis?page=1"].map(count_calls), [100, 1]);
+    post_twice(&owner, &server, "/apis", "do=remove&name=billing");
+}
+
+#[test]
+fn a_projects_page_adds_and_removes_mcp_servers() {
+    let server = Server::start();
+    let (mut world, browser) = add_member(&server, "ana");
+    world.set_env("CYBORGY_WORKSPACE", WORKSPACE);
+    let path = format!("/project?id={WORKSPACE}");
+    for form in [
+        "do=add-server&name=files&target=serve+'my+folder'&variables=ROOT%0D%0AMODE%3Dro",
+        "do=add-server&name=wiki&scope=global&target=https://wiki.example/mcp&variables=WIKI_TOKEN",
+    ] {
+        post_twice(&browser, &server, &path, form);
+    }
+    let servers = world.run_json("cyborgy mcp list");
+    assert_eq!(servers[0]["args"][0], "my folder");
+    assert_eq!(servers[0]["env"]["MODE"], "ro");
+    assert_eq!(servers[1]["headers"]["Authorization"], "Bearer ${WIKI_TOKEN}");
+
+    let conflict = browser.post(&server, &path, "do=add-server&name=files&target=other");
+    assert!(conflict.status == 409 && !conflict.body.contains("--force"));
+    post_twice(&browser, &server, &path, "do=remove-server&name=wiki&scope=global");
+    assert_eq!(world.json_column("cyborgy mcp list", "name"), ["files"]);
+}
+
+#[test]
+fn a_removal_that_is_sent_twice_or_by_two_users_succeeds() {
+    let server = Server::start();
+    let (mut world, ana) = add_member(&server, "ana");
+    let (_, bo) = add_member(&server, "bo");
+    world.set_env("CYBORGY_WORKSPACE", WORKSPACE);
+    world.write_skill("ship", "Ships.");
+    for line in [
+        "cyborgy skills install ../ship --global",
+        "cyborgy skills install ../ship",
+        "cyborgy roles create reviewer",
+        "cybo init --name Atlas --role Planner --engine claude",
+        "cyborgy cybo import",
+    ] {
+        world.run_ok(line);
+    }
+    let note = world.run_ok("cyborgy memory add Stale");
+    let token = world.run_json("cyborgy tokens create ci")["id"].take();
+    let memory = format!("/memory?workspace={WORKSPACE}");
+    for (path, form) in [
+        ("/skills/ship", "do=disable".to_owned()),
+        (&format!("/project?id={WORKSPACE}"), "do=disable&skill=ship".to_owned()),
+        ("/tokens", format!("do=revoke&id={}", token.as_str().unwrap())),
+        (&memory, format!("do=forget&id={note}")),
+        (&memory, format!("do=restore&id={note}")),
+        (&memory, format!("do=purge&id={note}")),
+        ("/account", "do=off".to_owned()),
+        ("/account", "do=retention&days=30".to_owned()),
+    ] {
+        post_twice(&ana, &server, path, &form);
+    }
+    for path in ["/skills/ship", "/roles/reviewer", "/cybos/atlas"] {
+        let statuses = std::thread::scope(|scope| {
+            let first = scope.spawn(|| ana.post(&server, path, "do=delete").status);
+            let second = bo.post(&server, path, "do=delete").status;
+            [first.join().unwrap(), second]
+        });
+        assert_eq!(statuses, [303, 303], "{path}");
+        assert_eq!(ana.send("GET", &format!("{}{path}", server.url), "").status, 404);
+    }
 }

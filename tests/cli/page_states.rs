@@ -1,6 +1,7 @@
 //! Tests that each state which a page shows is the true one.
 
 use rig::{Server, USAGE_LIMIT_SCRIPT};
+use serde_json::json;
 
 use crate::pages::add_member;
 
@@ -83,4 +84,67 @@ fn long_lists_are_paged_and_searched_with_nothing_left_out() {
     world.run_ok("cyborgy skills install ../skills");
     let skills = |path: &str| browser.page(&server, path).matches("href=\"/skills/").count();
     assert_eq!(["/skills", "/skills?page=1", "/skills?q=kube"].map(skills), [100, 6, 1]);
+}
+
+#[test]
+fn a_prompt_that_was_queued_before_many_tool_calls_is_still_shown() {
+    let server = Server::start();
+    let (world, browser) = add_member(&server, "ana");
+    world.install_pipeline_agent(
+        r#"until [ -e ~/go ]; do /bin/sleep 0.02; done
+        for n in $(/usr/bin/seq 80); do
+            echo '{"type":"assistant","message":{"content":[{"type":"tool_use","id":"t'$n'","name":"Read","input":{}}]}}'
+        done
+        /bin/sleep 600"#,
+    );
+    let _worker = world.start_worker("");
+    let id = world.run_ok("cyborgy sessions start --agent claude Work");
+    world.wait_for_session(&id, |session| session["status"] == "running");
+    world.run_ok(&format!("cyborgy sessions send {id} LATER"));
+    world.write("home/go", "");
+    world.wait_for_session(&id, |session| session["events"].as_u64() > Some(82));
+    let page = browser.page(&server, &format!("/sessions/{id}"));
+    assert!(page.contains("queued\">LATER") && page.contains(">Earlier<"), "{page}");
+}
+
+#[test]
+fn a_withdrawn_prompt_does_not_count_as_held() {
+    let server = Server::start();
+    let (world, browser) = add_member(&server, "ana");
+    world.install_pipeline_agent("until [ -e ~/go ]; do /bin/sleep 0.02; done; echo '{\"type\":\"result\",\"is_error\":true,\"result\":\"No\"}'; exit");
+    let _worker = world.start_worker("");
+    let id = world.run_ok("cyborgy sessions start --agent claude Work");
+    for prompt in ["Two", "Three", "Four"] {
+        world.run_ok(&format!("cyborgy sessions send {id} {prompt}"));
+    }
+    world.write("home/go", "");
+    world.wait_for_session(&id, |session| session["held_turns"] == 3);
+    let path = format!("/sessions/{id}");
+    for (turn, text) in [(3, "2 prompts are held"), (2, "1 prompt is held")] {
+        browser.post(&server, &path, &format!("do=withdraw&turn={turn}"));
+        assert!(browser.page(&server, &path).contains(text));
+    }
+}
+
+#[test]
+fn notes_are_paged_with_nothing_left_out() {
+    let server = Server::start();
+    let (world, browser) = add_member(&server, "ana");
+    let note = |number| {
+        format!("{}\n", json!({"text": format!("Fact {number}"), "pinned": number % 2 == 0}))
+    };
+    world.write("notes.jsonl", (0..250).map(note).collect::<String>());
+    world.run_ok("cyborgy memory import ../notes.jsonl");
+    for (first_path, link) in [("/memory", "Older"), ("/memory?q=fact", "Next")] {
+        let mut path = Some(first_path.to_owned());
+        let mut seen = Vec::new();
+        while let Some(page) = path.map(|path| browser.page(&server, &path)) {
+            let texts = page.split("class=\"text\">Fact ").skip(1);
+            seen.extend(texts.map(|rest| rest.split('<').next().unwrap().parse::<u32>().unwrap()));
+            let before_link = page.split_once(&format!("\">{link}</a>")).map(|parts| parts.0);
+            path = before_link.map(|html| html.rsplit('"').next().unwrap().replace("&amp;", "&"));
+        }
+        seen.sort_unstable();
+        assert!(seen.into_iter().eq(0..250), "{first_path}");
+    }
 }

@@ -42,13 +42,10 @@ crate::test_each_agent!(check_denial_with_reason: claude, codex, gemini, opencod
 fn claude_asks_a_question_has_its_plan_accepted_and_shows_an_edit_as_a_diff() {
     let (world, model) = world_with_agents(&["claude"], None);
     let _worker = world.start_worker("");
-    let options = ["Red", "Blue"].map(|label| json!({"label": label, "description": "A colour"}));
-    let question =
-        json!({"question": "Which?", "header": "Colour", "options": options, "multiSelect": false});
     let readme = world.path("app/README.md");
     model.set_script([
         ModelReply::tool_call("EnterPlanMode", json!({})),
-        ModelReply::tool_call("AskUserQuestion", json!({"questions": [question]})),
+        ask_for_colour("claude"),
         ModelReply::tool_call("ExitPlanMode", json!({})),
         ModelReply::tool_call("Read", json!({"file_path": readme})),
         ModelReply::tool_call(
@@ -58,11 +55,7 @@ fn claude_asks_a_question_has_its_plan_accepted_and_shows_an_edit_as_a_diff() {
     ]);
     let id = world.run_ok("cyborgy sessions start --agent claude go");
     assert!(wait_for_request(&world, &id).contains("- Blue: A colour"));
-    // Claude Code tells its model the name of the file in which the plan has to be.
-    let last_request = model.requests().pop().unwrap();
-    let plan_name =
-        last_request.split("/.claude/plans/").nth(1).unwrap().split(".md").next().unwrap();
-    world.write(&format!("home/.claude/plans/{plan_name}.md"), "First THE_STEP.");
+    write_claude_plan(&world, &model, "First THE_STEP.");
     world.run(&format!("cyborgy sessions approve {id}")).assert_failure(2, "--answer");
     world.run_ok(&format!("cyborgy sessions approve {id} --answer TURQUOISE"));
 
@@ -78,4 +71,82 @@ fn claude_asks_a_question_has_its_plan_accepted_and_shows_an_edit_as_a_diff() {
     world.run_ok(&format!("cyborgy sessions approve {id}"));
     world.wait_for_session(&id, |session| session["status"] == "idle");
     assert_eq!(world.read("app/README.md"), "A tool.\n");
+}
+
+/// Returns a call with which `agent` asks which colour to use.
+pub fn ask_for_colour(agent: &str) -> ModelReply {
+    let options = ["Red", "Blue"].map(|label| json!({"label": label, "description": "A colour"}));
+    let mut question = json!({"question": "Which?", "header": "Colour", "options": options});
+    let tool = match agent {
+        "codex" => {
+            question["id"] = json!("colour");
+            "request_user_input"
+        }
+        "grok" => "ask_user_question",
+        _ => {
+            question["multiSelect"] = json!(false);
+            "AskUserQuestion"
+        }
+    };
+    ModelReply::tool_call(tool, json!({"questions": [question]}))
+}
+
+fn check_question(agent: &str) {
+    let (world, model) = world_with_agents(&[agent], None);
+    let _worker = world.start_worker("");
+    model.set_script([ask_for_colour(agent), ask_for_colour(agent)]);
+    let id = world.run_ok(&format!("cyborgy sessions start --agent {agent} go"));
+    assert!(wait_for_request(&world, &id).contains("- Blue: A colour"));
+    world.run_ok(&format!("cyborgy sessions approve {id} --answer TURQUOISE"));
+    wait_for_request(&world, &id);
+    world.run_ok(&format!("cyborgy sessions deny {id} --reason YOU_CHOOSE"));
+    world.wait_for_session(&id, |session| session["status"] == "idle");
+    model.assert_received(&["TURQUOISE", "YOU_CHOOSE"]);
+}
+
+#[test]
+fn codex_asks_a_question() {
+    check_question("codex");
+}
+
+#[test]
+fn grok_asks_a_question() {
+    check_question("grok");
+}
+
+#[test]
+fn grok_works_only_once_its_plan_is_accepted() {
+    let (world, model) = world_with_agents(&["grok"], None);
+    let _worker = world.start_worker("");
+    let call = |tool| ModelReply::tool_call(tool, json!({}));
+    model.set_script([call("enter_plan_mode")]);
+    let id = world.run_ok("cyborgy sessions start --agent grok go");
+    world.wait_for_session(&id, |session| session["status"] == "idle");
+    // Grok tells its model the file in which the plan has to be.
+    let request = model.requests().pop().unwrap();
+    let plan_dir = request.rsplit_once("/plan.md").unwrap().0.rsplit("home/.grok/").next().unwrap();
+    world.write(&format!("home/.grok/{plan_dir}/plan.md"), "First THE_STEP.");
+
+    let edit = json!({"file_path": world.path("app/made"), "content": "x"});
+    model.set_script([
+        call("exit_plan_mode"),
+        ModelReply::tool_call("write", edit),
+        call("exit_plan_mode"),
+    ]);
+    world.run_ok(&format!("cyborgy sessions send {id} Show it"));
+    let shown = wait_for_request(&world, &id);
+    assert!(shown.contains("has a plan") && shown.contains("First THE_STEP."), "{shown}");
+    world.run_ok(&format!("cyborgy sessions deny {id}"));
+    assert!(wait_for_request(&world, &id).contains("has a plan"));
+    assert!(!world.path("app/made").exists());
+    world.run_ok(&format!("cyborgy sessions approve {id}"));
+    world.wait_for_session(&id, |session| session["status"] == "idle");
+    assert!(model.requests().pop().unwrap().contains("plan has been approved"));
+}
+
+/// Writes a plan to the file that Claude Code has named to its model.
+pub fn write_claude_plan(world: &World, model: &MockModel, plan: &str) {
+    let last_request = model.requests().pop().unwrap();
+    let name = last_request.split("/.claude/plans/").nth(1).unwrap().split(".md").next().unwrap();
+    world.write(&format!("home/.claude/plans/{name}.md"), plan);
 }

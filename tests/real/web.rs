@@ -6,7 +6,8 @@
 use std::path::Path;
 
 use rig::{
-    Chromium, MockModel, ModelReply, PASSWORD, RunExt, Server, WebSession, World, eventually,
+    Chromium, MockModel, ModelReply, PASSWORD, RunExt, Server, StoreSize, WebSession, World,
+    eventually,
 };
 use serde_json::json;
 
@@ -321,6 +322,7 @@ fn seed_all_pages(
         ("image", format!("/files/{}", file_ids[0])),
         ("text", format!("/files/{}", file_ids[1])),
         ("operations", "/apis?q=invoice".to_owned()),
+        ("forgotten", "/memory?forgotten=true".to_owned()),
         ("skill", "/skills/release".to_owned()),
         ("role", "/roles/reviewer".to_owned()),
         ("cybo", "/cybos/atlas".to_owned()),
@@ -576,6 +578,7 @@ fn every_page_is_accessible_lightweight_and_fits_in_both_themes_and_widths() {
     }
 
     let worker = world.start_worker("--name desk");
+    server.fill_store(&world, &StoreSize::LARGE);
     for (name, path) in seed_all_pages(&server, &world, &model, &chromium) {
         check_page(name, &path);
     }

@@ -1,8 +1,9 @@
 //! Does a whole job through the web app's screens alone, in Chromium, with the real agents.
 
 use rig::{MockHttpServer, ModelReply, Server, eventually};
+use serde_json::json;
 
-use crate::approvals::ask_to_run;
+use crate::approvals::{ask_for_colour, ask_to_run, write_claude_plan};
 use crate::sessions::{wait_for_agent_reports, world_with_agents};
 use crate::web::{DESKTOP_WIDTH_PX, PHONE_WIDTH_PX, signed_in_browser};
 
@@ -32,13 +33,22 @@ fn steer_from_start_to_merge(agent: &str, width: u32) {
 
     let append_line = || ask_to_run(agent, "echo more >>README.md");
     let done = |text: &str| ModelReply::Text(text.to_owned());
-    model.set_script([ask_to_run(agent, "rm README.md")]);
+    model.set_script([ask_for_colour(agent), ask_to_run(agent, "rm README.md")]);
     open_section("Sessions");
     chromium.click("New session");
     chromium.fill("prompt", "Extend the README");
     chromium.click("More options");
     chromium.click("Work in a Git worktree of its own");
+    chromium.fill("folder", "mistyped");
     chromium.click("Start session");
+    chromium.wait_for_text(".error", "has no folder");
+    chromium.fill("folder", "");
+    chromium.click("Start session");
+    chromium.wait_for_text(".request", "Which?");
+    assert!(eventually(|| chromium.eval("requests.inert") == false));
+    chromium.eval("document.querySelector('[placeholder=\"Your own answer\"]').focus()");
+    chromium.type_keys("TURQUOISE");
+    chromium.click("Answer");
     chromium.wait_for_text(".request", "rm README.md");
     assert!(eventually(|| webhook.take_requests().concat().contains("needs+you")));
     assert!(eventually(|| chromium.eval("document.title.startsWith('(1)')") == true));
@@ -49,7 +59,8 @@ fn steer_from_start_to_merge(agent: &str, width: u32) {
     chromium.fill("reason", "ONLY_APPEND");
     chromium.click("Deny");
     chromium.wait_for_text("#vitals", "idle");
-    assert!(model.received("ONLY_APPEND") && !model.received("NEVER_SENT"));
+    model.assert_received(&["TURQUOISE", "ONLY_APPEND"]);
+    assert!(!model.received("NEVER_SENT"));
     chromium.wait_for_text(".fold .badge", "denied");
 
     model.set_script([append_line(), done("Appended once.")]);
@@ -92,6 +103,16 @@ fn claude_on_a_phone() {
 }
 
 #[test]
+fn claude_on_a_desktop() {
+    steer_from_start_to_merge("claude", DESKTOP_WIDTH_PX);
+}
+
+#[test]
+fn codex_on_a_phone() {
+    steer_from_start_to_merge("codex", PHONE_WIDTH_PX);
+}
+
+#[test]
 fn codex_on_a_desktop() {
     steer_from_start_to_merge("codex", DESKTOP_WIDTH_PX);
 }
@@ -108,4 +129,116 @@ fn a_draft_survives_the_posting_of_another_form() {
     chromium.wait_for_text(".badge", "pinned");
     chromium.click("Remember");
     chromium.wait_for_text(".rows", "Half typed");
+}
+
+#[test]
+fn a_plan_is_read_and_accepted_on_a_phone() {
+    let mut server = Server::start();
+    let token = server.create_token("desk --full");
+    let (world, model) = world_with_agents(&["claude"], Some((&server, &token)));
+    let chromium = signed_in_browser(&mut server);
+    chromium.emulate(PHONE_WIDTH_PX, "dark");
+    let _worker = world.start_worker("");
+    let call = |tool| ModelReply::tool_call(tool, json!({}));
+    model.set_script([
+        call("EnterPlanMode"),
+        ask_for_colour("claude"),
+        call("ExitPlanMode"),
+        call("ExitPlanMode"),
+    ]);
+    let id = world.run_ok("cyborgy sessions start --agent claude go");
+    chromium.open(&format!("{}/sessions/{id}", server.url));
+    chromium.wait_for_text(".request", "Which?");
+    write_claude_plan(&world, &model, "1. **THE_STEP**");
+    chromium.click("Blue A colour");
+    chromium.click("Answer");
+    chromium.wait_for_text(".request li strong", "THE_STEP");
+    chromium.fill("reason", "ADD_TESTS");
+    chromium.click("Keep planning");
+    assert!(eventually(|| model.received("ADD_TESTS")));
+    chromium.wait_for_text("#transcript", "ADD_TESTS");
+    chromium.click("Accept the plan");
+    chromium.wait_for_text("#vitals", "idle");
+    model.assert_received(&["\"Which?\"=\"Blue\"", "approved your plan"]);
+}
+
+#[test]
+fn a_run_is_resumed_stopped_and_undone_from_its_page() {
+    let mut server = Server::start();
+    let token = server.create_token("desk --full");
+    let (world, model) = world_with_agents(&["claude"], Some((&server, &token)));
+    let chromium = signed_in_browser(&mut server);
+    chromium.emulate(PHONE_WIDTH_PX, "light");
+    world.write(
+        "app/cybervisor.yaml",
+        "stages:
+          - {name: Edit, command: 'echo more >>README.md'}
+          - {name: Ask, prompt_template: Go, contract: {routes: {approved: }}}",
+    );
+    crate::commit_all(&world);
+    world.run("cybervisor run Extend --agent claude --no-check --end-after Edit");
+    let press = |button: &str| {
+        chromium.eval("void (window.confirm = () => true)");
+        chromium.click(button);
+    };
+    let id = world.json_column("cyborgy sessions list", "id").remove(0);
+    chromium.open(&format!("{}/sessions/{id}", server.url));
+    chromium.fill("answer", "USE_STAGING");
+    press("Resume");
+    chromium.wait_for_text(".error", "o worker is running");
+
+    let _worker = world.start_worker("");
+    model.set_script([ModelReply::Hang]);
+    press("Resume");
+    assert!(eventually(|| model.received("USE_STAGING")), "{}", chromium.text("main"));
+    chromium.wait_for_text("#vitals", "running");
+    press("Stop");
+    chromium.wait_for_text("#vitals", "stopped");
+    let report_status = "echo 'status: approved' >.cybervisor/contracts/artifacts/Ask.yaml";
+    model.set_script([ask_to_run("claude", report_status)]);
+    press("Resume");
+    chromium.wait_for_text("#vitals", "completed");
+
+    for (button, status, readme) in [
+        ("Undo the changes", "undone", "An app.\n"),
+        ("Bring the changes back", "completed", "An app.\nmore\n"),
+    ] {
+        press(button);
+        chromium.click("Back to the run");
+        chromium.wait_for_text("#vitals", status);
+        assert_eq!(world.read("app/README.md"), readme);
+    }
+    // A page that is stale must not undo the run again.
+    let stale = json!({"session": id, "seen_turns": 3, "action": "undo"});
+    assert_eq!(server.post_op(&token, "sessions/control-run", stale).status, 409);
+}
+
+#[test]
+fn a_double_tap_sends_any_form_once_and_a_roles_skills_are_filtered() {
+    let mut server = Server::start();
+    let chromium = signed_in_browser(&mut server);
+    let world = server.new_client("laptop --full");
+    for name in ["kubernetes", "release"] {
+        world.write_skill(&format!("skills/{name}"), "Does it.");
+    }
+    world.run_ok("cyborgy skills install ../skills");
+    chromium.click("Roles");
+    chromium.click("Add a role");
+    chromium.fill("name", "reviewer");
+    // This taps again and again, until the next page has loaded.
+    chromium.eval(
+        "(send => { window.fetch = (url, options) => { \
+             if (options?.method) sessionStorage.posts = Number(sessionStorage.posts ?? 0) + 1; \
+             return send(url, options); }; \
+           setInterval(() => document.querySelector('main form.stack').requestSubmit(), 1); })(fetch.bind(window))",
+    );
+    chromium.wait_for_text("h1", "reviewer");
+    assert_eq!(chromium.eval("sessionStorage.posts"), "1");
+
+    chromium.eval("document.querySelector('[data-filter]').focus()");
+    chromium.type_keys("Kube");
+    assert_eq!(chromium.text("#skills label:not([hidden])"), "kubernetes");
+    chromium.click("kubernetes");
+    chromium.click("Save");
+    chromium.wait_for_text(".rows", "1 skill");
 }

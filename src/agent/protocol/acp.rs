@@ -12,6 +12,7 @@ use super::{
 };
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::array_items;
+use crate::model::approval::Decision;
 use crate::model::event::TurnOutcome;
 use crate::model::session::ApprovalPolicy;
 
@@ -45,6 +46,11 @@ pub struct AcpDialect {
     /// A function that is given the method and parameters of each request from the agent. It
     /// returns the result to reply with if the request should not reach the user.
     pub auto_reply: fn(&str, &Value) -> Option<Value>,
+    /// A function that is given a request of the agent's own. If that is a question or a plan for
+    /// the user, it returns the tool and the input to show.
+    pub read_user_request: fn(&Value) -> Option<(&'static str, Value)>,
+    /// A function that returns the result for such a request, or `None` for any other request.
+    pub answer_user_request: fn(&Value, &Decision) -> Option<Value>,
     /// Whether a tool call's input may arrive just after its permission request, in the update that
     /// says that the call has started.
     pub sends_tool_input_late: bool,
@@ -59,6 +65,8 @@ impl AcpDialect {
     pub const STANDARD: Self = Self {
         session_meta: |_| json!({}),
         auto_reply: |_, _| None,
+        read_user_request: |_| None,
+        answer_user_request: |_, _| None,
         sends_tool_input_late: false,
         servers_ready_notification: None,
         token_reports: TokenReports::TurnTotal,
@@ -266,6 +274,12 @@ impl Acp {
         if let Some(result) = (self.dialect.auto_reply)(method, params) {
             return vec![json_rpc::reply(request, result)];
         }
+        if self.options.can_ask_user
+            && let Some((tool, input)) = (self.dialect.read_user_request)(request)
+        {
+            let tool = tool.to_owned();
+            return vec![ProtocolAction::RequestApproval { request: request.clone(), tool, input }];
+        }
         if method != "session/request_permission" {
             return vec![json_rpc::reply_method_not_found(request)];
         }
@@ -409,7 +423,22 @@ impl Protocol for Acp {
         if !allow {
             self.is_silent_since_denial = true;
         }
-        vec![json_rpc::reply(request, permission_response(&request["params"], allow))]
+        let result = (self.dialect.answer_user_request)(request, &Decision::plain(allow))
+            .unwrap_or_else(|| permission_response(&request["params"], allow));
+        vec![json_rpc::reply(request, result)]
+    }
+
+    fn answer_with_reply(
+        &mut self,
+        request: &Value,
+        decision: &Decision,
+    ) -> Option<Vec<ProtocolAction>> {
+        // The driver passes the reason for a denial on, in the same way for every kind of request.
+        if !decision.is_allowed {
+            return None;
+        }
+        let result = (self.dialect.answer_user_request)(request, decision)?;
+        Some(vec![json_rpc::reply(request, result)])
     }
 
     fn cancel(&mut self) -> Vec<ProtocolAction> {

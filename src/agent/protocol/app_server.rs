@@ -3,13 +3,20 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::json_rpc::{self, IncomingMessage, JsonRpc};
-use super::{Protocol, ProtocolAction, content_text, string_or_empty, with_details};
+use super::{
+    Protocol, ProtocolAction, content_text, questions_input, string_or_empty, with_details,
+};
 use crate::agent::options::DriverOptions;
+use crate::agent::probe::array_items;
+use crate::model::approval::{Decision, QUESTION_TOOL};
 use crate::model::event::{TokenUsage, TurnOutcome};
 use crate::model::session::ApprovalPolicy;
+
+/// The method of the request with which Codex asks its user questions.
+const QUESTIONS_METHOD: &str = "item/tool/requestUserInput";
 
 /// The fields of an approval request that only serve the protocol, and are hidden from the user.
 const PROTOCOL_FIELDS: [&str; 11] = [
@@ -74,6 +81,10 @@ impl CodexAppServer {
         // never pass. Where a person approves, that person's own setting stays in force.
         if self.options.approval == ApprovalPolicy::AllowAll {
             params["sandbox"] = json!("danger-full-access");
+        }
+        // Without this setting, Codex may ask questions only in its plan mode.
+        if self.options.can_ask_user {
+            params["config"] = json!({"features.default_mode_request_user_input": true});
         }
         let Some(resume_id) = &self.options.resume_id else {
             params["ephemeral"] = json!(self.options.ephemeral);
@@ -187,6 +198,9 @@ impl CodexAppServer {
                 let question = string_or_empty(&params["message"]);
                 request_approval(&question, params["_meta"]["tool_params"].clone())
             }
+            QUESTIONS_METHOD if self.options.can_ask_user => {
+                request_approval(QUESTION_TOOL, questions_input(&params["questions"]))
+            }
             _ => json_rpc::reply_method_not_found(request),
         }
     }
@@ -245,9 +259,28 @@ impl Protocol for CodexAppServer {
                 json!({"permissions": request["params"]["permissions"]})
             }
             Some("item/permissions/requestApproval") => json!({"permissions": {}}),
+            Some(QUESTIONS_METHOD) => json!({"answers": {}}),
             _ => json!({"decision": decision}),
         };
         vec![json_rpc::reply(request, result)]
+    }
+
+    fn answer_with_reply(
+        &mut self,
+        request: &Value,
+        decision: &Decision,
+    ) -> Option<Vec<ProtocolAction>> {
+        if request["method"] != QUESTIONS_METHOD || !decision.is_allowed {
+            return None;
+        }
+        let mut answers = Map::new();
+        for question in array_items(&request["params"]["questions"]) {
+            let text = string_or_empty(&question["question"]);
+            if let Some(answer) = decision.reply.answers.get(&text) {
+                answers.insert(string_or_empty(&question["id"]), json!({"answers": [answer]}));
+            }
+        }
+        Some(vec![json_rpc::reply(request, json!({"answers": answers}))])
     }
 
     fn cancel(&mut self) -> Vec<ProtocolAction> {

@@ -13,7 +13,7 @@ mod replay_tests;
 mod stream_json;
 mod stream_json_usage;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 pub use self::acp::{Acp, AcpDialect, permission_response, reclassify_trailing_error};
 pub use self::acp_usage::TokenReports;
@@ -155,6 +155,20 @@ fn with_details<'a>(input: &Value, details: impl IntoIterator<Item = (&'a str, V
         fields.insert(name, value);
     }
     Value::Object(fields)
+}
+
+/// Returns an agent's list of questions as the input of a request for [`QUESTION_TOOL`].
+///
+/// [`QUESTION_TOOL`]: crate::model::approval::QUESTION_TOOL
+pub fn questions_input(questions: &Value) -> Value {
+    let to_common_form = |question: &Value| {
+        json!({
+            "question": question["question"],
+            "options": Vec::from_iter(array_items(&question["options"])),
+            "multiSelect": question["multiSelect"] == true,
+        })
+    };
+    json!({"questions": Vec::from_iter(array_items(questions).map(to_common_form))})
 }
 
 /// Returns the outcome of a turn that the agent has given up because a request was denied.

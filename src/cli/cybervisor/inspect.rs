@@ -1,6 +1,7 @@
 //! Implements the commands that act on a run afterwards: `status`, `report`, `diff` and `undo`.
 
 use std::io::{self, IsTerminal};
+use std::time::Duration;
 
 use clap::Args;
 
@@ -8,10 +9,14 @@ use super::reporter::QUOTE_PREFIX;
 use crate::checkpoint::PatchFormat;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::AppContext;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::model::{session, text};
+use crate::ops::sessions::RecordRunUndo;
 use crate::pipeline::report::{Block, Detail, Report};
-use crate::pipeline::stored_run::{StoredRun, UndoResult};
+use crate::pipeline::stored_run::{self, StoredRun, UndoResult};
+
+/// How long an undo waits for the store.
+const RECORD_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Args)]
 pub struct RunChoice {
@@ -97,7 +102,15 @@ pub async fn diff(args: DiffArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 
 /// Takes a run's changes back, or brings them back if they have been taken back.
 pub async fn undo(args: StatusArgs, app: &AppContext, ui: &Ui) -> Result<()> {
-    let result = args.run.find(app)?.undo().await?;
+    let run = args.run.find(app)?;
+    let result = run.undo().await?;
+    match tokio::time::timeout(RECORD_TIMEOUT, record_undo(&run)).await {
+        // The run may never have been recorded, or its session may have been removed.
+        Ok(Ok(()) | Err(Error { kind: ErrorKind::NotFound, .. })) => {}
+        Ok(Err(_)) | Err(_) => {
+            ui.warn("the store could not be told, so the run's page does not show this")
+        }
+    }
     ui.json_if_requested(args.format, &result)?;
     let UndoResult {
         id,
@@ -152,6 +165,14 @@ pub async fn undo(args: StatusArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Adds the run's new report to its session.
+async fn record_undo(run: &StoredRun) -> Result<()> {
+    let Some(session_key) = run.record.session_key.clone() else { return Ok(()) };
+    let report = run.report().await?;
+    let handle = stored_run::run_handle(&run.app, &run.record, Some(&report))?;
+    run.app.call(RecordRunUndo { session_key, run: handle, report: report.to_markdown() }).await
 }
 
 /// Returns a report as text for a terminal.

@@ -52,7 +52,7 @@ pub struct RunArgs {
 
 #[derive(Debug, Args)]
 pub struct ResumeArgs {
-    /// Your answer to what has blocked the run, or other advice for its stages
+    /// Your answer to what has blocked the run, or other advice for its stages; `-` reads stdin
     answer: Option<String>,
     #[command(flatten)]
     run: RunChoice,
@@ -243,6 +243,10 @@ fn choose_start_mode(
 /// Continues an unfinished run of the current directory, and returns the exit code for its outcome.
 pub async fn resume(args: ResumeArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let ResumeArgs { answer, run, options } = args;
+    let answer = match answer.as_deref() {
+        Some("-") => Some(stdin::read_prompt(ui)?),
+        _ => answer,
+    };
     // Locking creates files, so first make sure that there is a run at all. The record is read
     // again under the lock, where no other run can change the record.
     let app = &find_resumable_run(app, run.name.as_deref())?.app;
@@ -308,15 +312,14 @@ async fn run_and_report(
     ui: &Ui,
 ) -> Result<Exit> {
     let (interrupt_sender, interrupted) = watch::channel(false);
+    let signal_sender = interrupt_sender.clone();
     signals::on_shutdown(move || {
-        // Sending fails only once the run is over, when there is nothing left to interrupt.
-        let _ = interrupt_sender.send(true);
+        signal_sender.send_replace(true);
     })?;
 
     let terminal = TerminalReporter::new(ui, options.quiet);
     let report =
-        pipeline::run(plan, &mut record, start_mode, run_dir, &terminal, interrupted.clone())
-            .await?;
+        pipeline::run(plan, &mut record, start_mode, run_dir, &terminal, &interrupt_sender).await?;
 
     let exit = Exit::Code(report.exit_code.unwrap_or(1));
 

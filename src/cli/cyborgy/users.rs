@@ -1,14 +1,21 @@
-//! Implements `cyborgy users`, with which an owner manages a server's users.
+//! Implements `cyborgy users`, with which an owner manages a server's users, and any user changes
+//! their own password.
+
+use std::io::{self, IsTerminal};
+use std::path::Path;
 
 use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::direct_store::DirectStoreArgs;
+use crate::cli::stdin;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::AppContext;
-use crate::error::Result;
+use crate::error::{Error, IoContext, Result};
 use crate::model::address::ServerAddress;
+use crate::model::limits;
 use crate::model::name::Name;
+use crate::ops::accounts::auth::ChangePassword;
 use crate::ops::accounts::users::{
     InviteUser, LINK_LIFETIME_DAYS, ListUsers, PasswordLink, RemoveUser, ResetUser, User,
     UserStatus,
@@ -36,6 +43,8 @@ enum Command {
     },
     /// List the users
     List(OutputFormat),
+    /// Change your own password; stdin can have the old and the new one, a line each
+    Password,
     /// End a user's password and tokens, and print a link at which they choose a new password
     Reset {
         /// The user
@@ -69,6 +78,13 @@ pub async fn run(args: UsersArgs, app: &AppContext, ui: &Ui) -> Result<()> {
             ));
             print_password_link(&name, link, format, app, ui)
         }
+        Command::Password => {
+            app.call(read_passwords(ui)?).await?;
+            ui.status(
+                "Changed your password. Your browsers are signed out, and tokens keep working.",
+            );
+            Ok(())
+        }
         Command::List(format) => {
             let users = app.call(ListUsers).await?;
             ui.show(format, &users, |users| print_table(users, ui))
@@ -84,6 +100,28 @@ pub async fn run(args: UsersArgs, app: &AppContext, ui: &Ui) -> Result<()> {
             Ok(())
         }
     }
+}
+
+fn read_passwords(ui: &Ui) -> Result<ChangePassword> {
+    if !io::stdin().is_terminal() {
+        let input = stdin::read_text(ui, limits::PROMPT_BYTES)?;
+        let [old_password, new_password] = input.lines().collect::<Vec<_>>()[..] else {
+            return Err(Error::usage("stdin does not have two lines")
+                .hint("give the current password on the first, and the new one on the second"));
+        };
+        return Ok(ChangePassword {
+            old_password: old_password.into(),
+            new_password: new_password.into(),
+        });
+    }
+    let ask =
+        |prompt| rpassword::prompt_password(prompt).io_context("read", Path::new("the terminal"));
+    let old_password = ask("Current password: ")?;
+    let new_password = ask("New password: ")?;
+    if ask("New password again: ")? != new_password {
+        return Err(Error::invalid("the two new passwords differ").hint("try again"));
+    }
+    Ok(ChangePassword { old_password, new_password })
 }
 
 /// Prints the full URL at which the user `name` can choose a password.

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::view::{Question, Request, RequestView, format_fields};
+pub use self::view::{PLAN_TOOL, QUESTION_TOOL, Question, Request, RequestView, format_fields};
 use super::text;
 
 /// The number of characters of a command that the name of a standing approval has.

@@ -13,6 +13,10 @@ use similar::TextDiff;
 use crate::model::diff::FileDiff;
 use crate::model::text;
 
+/// The names under which every agent's questions and plans are requested. They are Claude Code's.
+pub const QUESTION_TOOL: &str = "AskUserQuestion";
+pub const PLAN_TOOL: &str = "ExitPlanMode";
+
 const COMMAND_FIELDS: [&str; 2] = ["command", "cmd"];
 const FOLDER_FIELDS: [&str; 3] = ["cwd", "workdir", "dir_path"];
 const REASON_FIELDS: [&str; 5] =
@@ -212,14 +216,13 @@ impl Fields {
     }
 
     fn take_questions(&mut self, tool: &str) -> Option<Request> {
-        let questions = self.0.shift_remove("questions").filter(|_| tool == "AskUserQuestion")?;
+        let questions = self.0.shift_remove("questions").filter(|_| tool == QUESTION_TOOL)?;
         let questions: Vec<Question> = serde_json::from_value(questions).ok()?;
         (!questions.is_empty()).then_some(Request::Questions(questions))
     }
 
     fn take_plan(&mut self, tool: &str) -> Option<Request> {
-        (tool == "ExitPlanMode")
-            .then(|| Request::Plan(self.take_text(&["plan"]).unwrap_or_default()))
+        (tool == PLAN_TOOL).then(|| Request::Plan(self.take_text(&["plan"]).unwrap_or_default()))
     }
 
     fn take_command(&mut self, tool: &str) -> Option<Request> {

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 pub use self::outcome::TurnOutcome;
 use super::approval::Reply;
+use super::run_handle::RunHandle;
 use super::text;
 use crate::model::ids::FileId;
 
@@ -59,7 +60,12 @@ pub enum Event {
     /// The agent sent a file to its user.
     File { id: FileId, name: String, size: u64 },
     /// A pipeline run started. The stages are in the order in which the pipeline's file lists them.
-    Pipeline { stages: Vec<String> },
+    /// The event is repeated with no stages whenever `run` changes.
+    Pipeline {
+        stages: Vec<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        run: Option<RunHandle>,
+    },
     /// An attempt at a pipeline stage started or ended.
     Stage { name: String, state: StageState, text: String },
     /// A pipeline run ended. `text` is its report, in Markdown.
@@ -136,7 +142,10 @@ impl Event {
             Self::ToolCall { input, .. } => input.to_string().len(),
             Self::ApprovalRequest { tool, input, .. } => tool.len() + input.to_string().len(),
             Self::TurnEnded { outcome } => outcome.to_string().len(),
-            Self::Pipeline { stages } => stages.iter().map(String::len).sum(),
+            Self::Pipeline { stages, run } => {
+                let run_texts = run.iter().flat_map(|run| [&run.id, &run.device, &run.folder]);
+                stages.iter().chain(run_texts).map(String::len).sum()
+            }
             Self::Stage { name, text, .. } => name.len() + text.len(),
             Self::Unknown(unknown) => {
                 unknown.fields.values().map(|value| value.to_string().len()).sum()

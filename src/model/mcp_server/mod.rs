@@ -3,6 +3,7 @@
 //! A definition never holds a secret. It names a variable, whose value is read when the server starts.
 
 mod native;
+mod parts;
 mod secrets;
 pub mod template;
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use argon2::{Argon2, PasswordHasher, PasswordVerifier};
+use serde::{Deserialize, Serialize};
 use sqlx::{FromRow, Row};
 use tokio::sync::Semaphore;
 
@@ -11,13 +12,13 @@ use super::throttle::{throttle, throttle_peer};
 use super::users::{self, PasswordLink};
 use super::{TokenKind, issue_token, tokens};
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::access::{DEFAULT_OWNER, Principal, TokenGrant};
+use crate::model::access::{AccessLevel, DEFAULT_OWNER, Principal, TokenGrant};
 use crate::model::address::ServerAddress;
 use crate::model::limits;
 use crate::model::name::Name;
 use crate::ops::secret::hash_secret;
-use crate::ops::{now_micros, set_server_setting, tombstones};
-use crate::store::{BatchedQuery, Db, Store, bulk_query};
+use crate::ops::{Op, OpContext, now_micros, set_server_setting, tombstones};
+use crate::store::{BatchedQuery, Db, Store, Transaction, bulk_query};
 
 /// The time for which a browser stays signed in.
 pub const BROWSER_TOKEN_LIFETIME: Duration = Duration::from_hours(30 * 24);
@@ -132,7 +133,8 @@ pub async fn sign_in(
 ) -> Result<String> {
     let name: Name = name.trim().to_lowercase().parse().map_err(|_| wrong_credentials_error())?;
     let user = name.as_str();
-    let checked_hash = check_password(store, user, password, peer).await?;
+    throttle_peer(store, peer).await?;
+    let checked_hash = check_password(store, user, password).await?;
     let mut db = store.write().await?;
     ensure_password_is_still(&mut db, user, checked_hash).await?;
     let secret = start_browser_session(&mut db, user, browser_name).await?;
@@ -140,40 +142,60 @@ pub async fn sign_in(
     Ok(secret)
 }
 
-/// Replaces the password of a user who knows it, and returns the secret for a browser's cookie. All
-/// their earlier browser sessions are revoked.
-pub async fn change_password(
-    store: &Store,
-    user: &str,
-    [old_password, new_password]: [String; 2],
-    peer: &str,
-    browser_name: &str,
-) -> Result<String> {
-    let checked_hash = check_password(store, user, old_password, peer).await.map_err(|error| {
-        let is_wrong = error.kind == ErrorKind::Unauthenticated;
-        if is_wrong { Error::new(error.kind, "the current password is wrong") } else { error }
-    })?;
-    let new_hash = hash_password(new_password).await?;
-    let mut db = store.write().await?;
-    ensure_password_is_still(&mut db, user, checked_hash).await?;
-    store_password_hash(&mut db, user, new_hash).await?;
-    let sql =
-        "DELETE FROM tokens WHERE owner = $1 AND kind IN ('browser', 'link') RETURNING digest";
-    tombstones::delete_and_record(&mut db, sql, user, &[]).await?;
-    let secret = start_browser_session(&mut db, user, browser_name).await?;
-    db.commit().await?;
-    Ok(secret)
+/// Replaces the caller's password, and revokes their browser sessions.
+#[derive(Serialize, Deserialize)]
+pub struct ChangePassword {
+    pub old_password: String,
+    pub new_password: String,
+}
+
+impl Op for ChangePassword {
+    const NAME: &'static str = "users/change-password";
+    const ACCESS: AccessLevel = AccessLevel::Account;
+    type Output = ();
+
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
+        Ok(self.begin(cx.store, cx.user).await?.commit().await?)
+    }
+}
+
+impl ChangePassword {
+    /// Does the same for a browser, and returns the secret for its new cookie.
+    pub async fn run_for_browser(
+        self,
+        store: &Store,
+        user: &str,
+        browser_name: &str,
+    ) -> Result<String> {
+        let mut db = self.begin(store, user).await?;
+        let secret = start_browser_session(&mut db, user, browser_name).await?;
+        db.commit().await?;
+        Ok(secret)
+    }
+
+    /// Makes the change in a transaction that the caller has to commit.
+    async fn begin(self, store: &Store, user: &str) -> Result<Transaction> {
+        let checked_hash = check_password(store, user, self.old_password).await.map_err(|error| {
+            if error.kind != ErrorKind::Unauthenticated {
+                return error;
+            }
+            Error::conflict("the current password is wrong")
+                .hint(format!("if you have lost it or have none, an owner can run `cyborgy users reset {user}`"))
+        })?;
+        let new_hash = hash_password(self.new_password).await?;
+        let mut db = store.write().await?;
+        ensure_password_is_still(&mut db, user, checked_hash).await?;
+        store_password_hash(&mut db, user, new_hash).await?;
+        let sql =
+            "DELETE FROM tokens WHERE owner = $1 AND kind IN ('browser', 'link') RETURNING digest";
+        tombstones::delete_and_record(&mut db, sql, user, &[]).await?;
+        Ok(db)
+    }
 }
 
 /// Returns the stored hash of the user's password, and fails unless `password` matches it.
-async fn check_password(
-    store: &Store,
-    user: &str,
-    password: String,
-    peer: &str,
-) -> Result<Option<String>> {
+async fn check_password(store: &Store, user: &str, password: String) -> Result<Option<String>> {
     limits::PASSWORD_BYTES.check(password.len())?;
-    throttle_peer(store, peer).await?;
     throttle(store, &sign_in_throttle_subject(user), MAX_SIGN_IN_ATTEMPTS_PER_USER).await?;
 
     let stored_hash = find_password_hash(&mut *store.read().await?, user).await?;

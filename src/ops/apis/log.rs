@@ -42,6 +42,9 @@ pub struct ApiCallRecord {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListApiCalls {
     pub limit: u32,
+    /// The number of calls to pass over.
+    #[serde(default)]
+    pub skip: u32,
 }
 
 impl Op for ListApiCalls {
@@ -53,10 +56,12 @@ impl Op for ListApiCalls {
         // An empty filter matches the calls of all users.
         let user_filter = if cx.principal.is_owner { "" } else { cx.user };
         let rows: Vec<String> = sqlx::query_scalar(
-            "SELECT record FROM api_calls WHERE $1 IN ('', owner) ORDER BY called_at DESC LIMIT $2",
+            "SELECT record FROM api_calls WHERE $1 IN ('', owner) ORDER BY called_at DESC
+             LIMIT $2 OFFSET $3",
         )
         .bind(user_filter)
         .bind(i64::from(self.limit))
+        .bind(i64::from(self.skip))
         .fetch_all(cx.store.read_pool())
         .await?;
         rows.iter().map(|json| decode_json(json, "a logged API call")).collect()

@@ -160,8 +160,9 @@ impl ApiRow {
                 let message = format!(
                     "the credential would go to {url} in plain HTTP, where others could read it"
                 );
-                let hint = "give an https address; on a network that you trust, add `--allow-http`";
-                return Err(Error::invalid(message).hint(hint));
+                return Err(Error::invalid(message)
+                    .hint("give an https address")
+                    .hint("on a network that you trust, add `--allow-http`"));
             }
         }
         self.sealed = Some(cx.store.seal(secret, &self.credential_scope())?);
@@ -176,7 +177,8 @@ impl ApiRow {
         if replaced.sealed.is_some() && replaced.credential_scope() != self.credential_scope() {
             let message = format!("`{}` has a credential for another address or scheme", self.name);
             return Err(Error::conflict(message)
-                .hint("give the credential again with `--secret-stdin`, or remove the API first"));
+                .hint("give the credential again, or remove the API first")
+                .hint("`--secret-stdin` reads a credential"));
         }
         self.sealed = replaced.sealed;
         Ok(())

@@ -230,6 +230,8 @@ pub struct ListMemories {
     /// The files whose notes are left out, unless they are pinned.
     #[serde(default)]
     pub excluded_sources: Vec<String>,
+    /// Whether the last memory of the previous page is pinned, and its id.
+    pub after: Option<(bool, NoteId)>,
     pub limit: Option<u32>,
 }
 

@@ -228,11 +228,16 @@ async fn list_for_owner(
     let limit = filter.limit.map_or(i64::MAX, i64::from);
     // The `pinned` column is 0 or 1, so a maximum of 0 leaves out the pinned memories.
     let max_pinned: i64 = if filter.unpinned { 0 } else { 1 };
+    let (after_pinned, after_id) = match &filter.after {
+        Some((is_pinned, id)) => (i64::from(*is_pinned), id.as_str()),
+        None => (max_pinned + 1, ""),
+    };
     // The two databases share no function that takes a list, so each source is a line of one text.
     let excluded_lines = format!("\n{}\n", filter.excluded_sources.join("\n"));
     text::reject_nul(&excluded_lines)?;
     let query = sqlx::query_as(
         "SELECT * FROM memories WHERE owner = $1 AND workspace IN ($2, $3) AND pinned <= $7
+         AND (pinned, id) < ($9, $10)
          AND CASE WHEN $4 = 0 THEN forgotten_at IS NULL ELSE forgotten_at >= $5 END
          AND (source IS NULL OR pinned = 1 OR replace($8, '\n' || source || '\n', '') = $8)
          ORDER BY pinned DESC, id DESC LIMIT $6",
@@ -244,7 +249,9 @@ async fn list_for_owner(
     .bind(restore_cutoff())
     .bind(limit)
     .bind(max_pinned)
-    .bind(excluded_lines);
+    .bind(excluded_lines)
+    .bind(after_pinned)
+    .bind(after_id);
     fetch_memories(db, query).await
 }
 

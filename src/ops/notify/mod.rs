@@ -121,7 +121,11 @@ impl Op for TestNotifyTarget {
         let mut db = cx.store.write().await?;
         target::record_result(&mut db, cx.user, &result).await?;
         db.commit().await?;
-        result.map_err(|error| error.with_context("the notification was not delivered"))?;
+        // The fault is the target's, and not this server's.
+        result.map_err(|mut error| {
+            error.kind = ErrorKind::Conflict;
+            error.with_context("the notification was not delivered")
+        })?;
         Ok(status.description)
     }
 }

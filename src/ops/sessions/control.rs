@@ -14,6 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
 use crate::model::budget::Budget;
 use crate::model::cybo::ModelChoice;
+use crate::model::event::Event;
 use crate::model::ids::{SessionId, TurnId};
 use crate::model::limits;
 use crate::model::mask::Secrets;
@@ -222,7 +223,7 @@ impl Op for ReleaseHeldTurns {
 
 /// Cancels the running turn and all queued turns of a session, closes its tunnels, and asks the
 /// worker to end the session's warm agent (the process kept running between turns). The session
-/// still accepts new turns afterwards.
+/// still accepts new turns afterwards. A pipeline run is interrupted when it next writes to the store.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StopSession {
     pub session: SessionId,
@@ -235,7 +236,16 @@ impl Op for StopSession {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Session> {
         let mut db = cx.store.write().await?;
-        let mut txn = open_worker_session(&mut db, cx, &self.session).await?;
+        let mut txn = SessionTxn::open(&mut db, cx, &self.session).await?;
+        if txn.session.kind == SessionKind::Launch {
+            return Err(read_only_error());
+        }
+        let is_running_pipeline =
+            txn.session.kind == SessionKind::Pipeline && txn.turns.is_leased();
+        if is_running_pipeline && !txn.turns.is_stopped() {
+            let text = "the run is told to stop, which can take a few seconds".to_owned();
+            txn.record_event(&Event::Notice { text })?;
+        }
         txn.turns.stop();
         txn.wake_topics = delete_tunnels(&mut db, &self.session).await?;
         txn.end_warm_agent(&mut db).await?;
@@ -296,7 +306,7 @@ impl Op for RemoveSession {
             Err(error) => return Err(error),
         }
 
-        maintenance_table::withdraw_worktree_tasks(&mut db, &id).await?;
+        maintenance_table::withdraw_awaited_tasks(&mut db, &id).await?;
         sqlx::query("DELETE FROM sessions WHERE id = $1").bind(&id).execute(&mut *db).await?;
         wake_topics.push(id.into());
         cx.store.commit_and_wake(db, &wake_topics).await?;
@@ -408,11 +418,13 @@ pub(super) async fn open_worker_session(
     let txn = SessionTxn::open(db, cx, id).await?;
     match txn.session.kind {
         SessionKind::Worker => Ok(txn),
-        SessionKind::Launch | SessionKind::Pipeline => {
-            Err(Error::conflict("no worker runs this session, so it can only be read")
-                .hint("control the session from where it was started"))
-        }
+        SessionKind::Launch | SessionKind::Pipeline => Err(read_only_error()),
     }
+}
+
+fn read_only_error() -> Error {
+    Error::conflict("no worker runs this session, so it can only be read")
+        .hint("control the session from where it was started")
 }
 
 fn validate_prompt(prompt: &str) -> Result<()> {

@@ -8,18 +8,16 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::maintenance_table::{
-    self, AWAITED_TASK_TTL, MaintenanceJob, MaintenanceKind, MaintenanceTask,
-};
-use super::txn::SessionTxn;
+use super::maintenance_table::{AWAITED_TASK_TTL, MaintenanceJob, MaintenanceKind};
+use super::worktree::{self, MergeOutcome};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::ids::{SessionId, WorkerId};
-use crate::model::session::{self, Session};
+use crate::model::limits;
+use crate::model::session::Session;
 use crate::model::time::UnixMicros;
-use crate::model::{limits, text};
 use crate::ops::{Op, OpContext};
-use crate::store::{Db, decode_json};
+use crate::store::decode_json;
 
 /// How long [`AwaitMaintenance`] waits before it checks again that the worker is live.
 const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -37,114 +35,10 @@ pub struct MaintenanceReport {
     pub merge: Option<MergeOutcome>,
 }
 
-/// The result of merging a session's work into the branch `into`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(tag = "result", rename_all = "snake_case")]
-pub enum MergeOutcome {
-    /// The branch now has the work, and is at `commit`.
-    Merged { into: String, commit: String },
-    /// The branch had all of the work already.
-    NothingToMerge { into: String },
-    /// Both sides have changed `files`. The branch and its work tree are as they were.
-    Conflict { into: String, files: Vec<String> },
-}
-
-impl MergeOutcome {
-    /// Tells the user what has happened. For a conflict, this is the message of an error.
-    pub fn describe(&self) -> String {
-        match self {
-            Self::Merged { into, commit } => {
-                format!("Merged into {into}, which is now at {commit:.8}.")
-            }
-            Self::NothingToMerge { into } => {
-                format!("{into} already has all of this session's work.")
-            }
-            Self::Conflict { into, files } => {
-                format!(
-                    "nothing was merged, as the work conflicts with {into} in {}",
-                    text::format_paths(files)
-                )
-            }
-        }
-    }
-
-    /// Returns the prompt that asks the agent to resolve a conflict with the branch `into`.
-    pub fn resolution_prompt(into: &str) -> String {
-        format!(
-            "Your work conflicts with the branch `{into}`. Merge that branch into yours, resolve \
-             the conflicts so that the intent of both sides is kept, and check that the tests pass."
-        )
-    }
-}
-
-/// Asks a session's worker to merge the session's worktree. [`AwaitMaintenance`] returns the result.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct MergeWorktree {
-    pub session: SessionId,
-    /// The message for the commit of what is not committed yet. The default is the session's title.
-    pub message: Option<String>,
-}
-
-impl Op for MergeWorktree {
-    const NAME: &'static str = "sessions/merge";
-    const ACCESS: AccessLevel = AccessLevel::Account;
-    type Output = ();
-
-    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
-        limits::REPLY_BYTES.check(self.message.as_ref().map_or(0, String::len))?;
-        request_worktree_task(cx, &self.session, |session| MaintenanceTask::Merge {
-            base_commit: session.base_commit.clone(),
-            source_folder: session.settings.folder.clone(),
-            message: self
-                .message
-                .filter(|text| !text.trim().is_empty())
-                .unwrap_or(session.title.clone()),
-        })
-        .await
-    }
-}
-
-/// Offers the task that `make_task` returns to the worker of an idle session that has a worktree.
-async fn request_worktree_task(
-    cx: &OpContext<'_>,
-    id: &SessionId,
-    make_task: impl FnOnce(&Session) -> MaintenanceTask,
-) -> Result<()> {
-    let mut db = cx.store.write().await?;
-    let mut txn = SessionTxn::open(&mut db, cx, id).await?;
-    let settings = &txn.session.settings;
-    let Some(worker_id) = settings.worker_id().filter(|_| settings.has_worktree) else {
-        return Err(Error::conflict(
-            "the session has no worktree, so its work is in its folder already",
-        ));
-    };
-    txn.ensure_not_busy()?;
-    maintenance_table::request(&mut db, id, worker_id, &make_task(&txn.session), txn.now).await?;
-    txn.wake_topics.push(worker_id.to_string());
-    txn.commit(db, cx.store).await?;
-    Ok(())
-}
-
-/// Asks a session's worker to remove the session's worktree. [`AwaitMaintenance`] returns the
-/// result.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct RemoveWorktree {
-    pub session: SessionId,
-    /// Whether to discard uncommitted work.
-    pub force: bool,
-}
-
-impl Op for RemoveWorktree {
-    const NAME: &'static str = "sessions/remove-worktree";
-    const ACCESS: AccessLevel = AccessLevel::Account;
-    type Output = ();
-
-    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
-        request_worktree_task(cx, &self.session, |session| MaintenanceTask::RemoveWorktree {
-            source_folder: session.settings.folder.clone(),
-            force: self.force,
-        })
-        .await
+impl MaintenanceReport {
+    /// Returns the result of a task that was to merge.
+    pub fn into_merge_outcome(self) -> Result<MergeOutcome> {
+        self.merge.ok_or_else(|| Error::failed("the worker has reported no merge"))
     }
 }
 
@@ -165,7 +59,7 @@ pub enum MaintenanceState {
     /// The worker is live, and has not finished yet. Ask again.
     Pending,
     Finished(Result<MaintenanceReport>),
-    /// The worker is not live. If it was to remove a worktree, that request is withdrawn.
+    /// The worker is not live. Unless it was to end an agent, the request is withdrawn.
     WorkerOffline,
     /// There is no such task. A removal is withdrawn when the session gets another prompt.
     NotRequested,
@@ -191,7 +85,7 @@ impl Op for AwaitMaintenance {
             state = self.read_state(cx).await?;
         }
 
-        // A removal or a merge stays requested only while someone waits, and its worker is live.
+        // Any other task stays requested only while someone waits, and its worker is live.
         if self.kind != MaintenanceKind::EndAgent {
             match state {
                 MaintenanceState::Pending => self.set_time_to_live(cx, AWAITED_TASK_TTL).await?,
@@ -206,26 +100,16 @@ impl Op for AwaitMaintenance {
 }
 
 impl MaintenanceState {
-    /// Returns the result of a merge that has finished, and otherwise says why there is none.
-    pub fn into_merge_outcome(self, session: &Session) -> Result<MergeOutcome> {
-        self.into_report(session)?
-            .merge
-            .ok_or_else(|| Error::failed("the worker has reported no merge"))
-    }
-
     /// Returns the report of a task that has finished, and otherwise says why there is none.
-    pub fn into_report(self, session: &Session) -> Result<MaintenanceReport> {
+    pub fn into_report(self, worker_name: &str) -> Result<MaintenanceReport> {
         match self {
             Self::Finished(result) => result,
             Self::WorkerOffline => {
-                let worker = session.settings.worker.as_ref().map_or("", |worker| &worker.name);
-                Err(Error::conflict(format!(
-                    "the worker `{worker}`, which has the worktree, is not running"
-                ))
-                .hint("run `cyborgy worker start` there"))
+                Err(Error::conflict(format!("the worker `{worker_name}` is not running"))
+                    .hint("run `cyborgy worker start` on its machine"))
             }
             Self::Pending | Self::NotRequested => {
-                Err(Error::failed("the request was withdrawn, as the session has a new prompt"))
+                Err(Error::conflict("the request was withdrawn, as the session has a new prompt"))
             }
         }
     }
@@ -242,8 +126,16 @@ impl AwaitMaintenance {
         let Some(worker) = session.settings.worker_id() else {
             return Ok(MaintenanceState::NotRequested);
         };
+        Self { session: session.id.clone(), kind, worker: worker.clone() }.repeat(call).await
+    }
+
+    /// Runs this operation with `call`, again and again while the task is pending.
+    pub async fn repeat<F: Future<Output = Result<MaintenanceState>>>(
+        self,
+        call: impl Fn(Self) -> F,
+    ) -> Result<MaintenanceState> {
         loop {
-            match call(Self { session: session.id.clone(), kind, worker: worker.clone() }).await? {
+            match call(self.clone()).await? {
                 MaintenanceState::Pending => {}
                 state => return Ok(state),
             }
@@ -323,27 +215,13 @@ impl Op for FinishMaintenance {
         .bind(result)
         .execute(&mut *db)
         .await?;
-        if let Ok(MaintenanceReport { merge: Some(MergeOutcome::Merged { commit, .. }), .. }) =
-            &self.result
+        let merge = self.result.as_ref().ok().and_then(|report| report.merge.as_ref());
+        if let Some(
+            MergeOutcome::Merged { commit, .. } | MergeOutcome::NothingToMerge { commit, .. },
+        ) = merge
         {
-            start_diff_from(&mut db, cx, &self.job.session, commit).await?;
+            worktree::start_diff_from(&mut db, cx, &self.job.session, commit).await?;
         }
         cx.store.commit_and_wake(db, &[self.job.session.into(), self.worker.into()]).await
     }
-}
-
-/// Makes `commit` the base of a session's diff, which is then empty.
-async fn start_diff_from(
-    db: &mut Db,
-    cx: &OpContext<'_>,
-    id: &SessionId,
-    commit: &str,
-) -> Result<()> {
-    session::validate_commit(Some(commit))?;
-    let sql = "UPDATE sessions SET base_commit = $3, revision = revision + 1 WHERE owner = $1 AND id = $2";
-    let updated = sqlx::query(sql).bind(cx.user).bind(id).bind(commit).execute(&mut *db).await?;
-    if updated.rows_affected() > 0 {
-        sqlx::query("UPDATE diffs SET diff = '' WHERE session = $1").bind(id).execute(db).await?;
-    }
-    Ok(())
 }

@@ -4,21 +4,22 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::model::budget::Budget;
 use crate::model::ids::{JobId, SessionId, WorkerId};
 use crate::model::time::UnixMicros;
 use crate::store::Db;
 use crate::sys;
 
-/// How long a removal or a merge stays requested after the client last asked for the result. One
-/// that nobody waits for any more must not surprise the user hours later.
+/// How long a task stays requested after the client last asked for the result. One that
+/// nobody waits for any more must not surprise the user hours later.
 pub const AWAITED_TASK_TTL: Duration = Duration::from_secs(60);
 /// How long a request to end an agent stays valid. No warm agent (a process kept running between
 /// turns) is kept for longer.
 const END_AGENT_TTL: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// What a worker is to do for a session.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum MaintenanceTask {
     /// End the session's warm agent, if it has one.
@@ -28,6 +29,18 @@ pub enum MaintenanceTask {
     /// End the warm agent, commit the worktree's changes with `message`, and merge them into the
     /// branch that is checked out in `source_folder`.
     Merge { source_folder: String, base_commit: Option<String>, message: String },
+    /// Check that a session could work in `folder`. The session does not exist yet.
+    CheckFolder { folder: String, needs_repository: bool },
+    /// Act on the pipeline run `run_id`, which was started in `folder` on the worker's machine.
+    ControlRun { folder: String, run_id: String, action: RunAction },
+}
+
+/// What `cybervisor` is to do with a run that has stopped.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RunAction {
+    Resume { answer: String, budget: Budget },
+    Undo,
 }
 
 /// The kinds of [`MaintenanceTask`].
@@ -38,10 +51,12 @@ pub enum MaintenanceKind {
     EndAgent,
     RemoveWorktree,
     Merge,
+    CheckFolder,
+    ControlRun,
 }
 
 /// A task as it is offered to a worker.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct MaintenanceJob {
     /// An id that is new each time the task is requested.
     pub id: JobId,
@@ -53,22 +68,24 @@ pub struct MaintenanceJob {
 /// has to wake the worker after the commit.
 pub async fn request(
     db: &mut Db,
+    owner: &str,
     session_id: &SessionId,
     worker_id: &WorkerId,
     task: &MaintenanceTask,
     now: UnixMicros,
 ) -> Result<()> {
-    let (kind, ttl) = match task {
-        MaintenanceTask::EndAgent => (MaintenanceKind::EndAgent, END_AGENT_TTL),
-        MaintenanceTask::RemoveWorktree { .. } => {
-            (MaintenanceKind::RemoveWorktree, AWAITED_TASK_TTL)
-        }
-        MaintenanceTask::Merge { .. } => (MaintenanceKind::Merge, AWAITED_TASK_TTL),
+    let kind = match task {
+        MaintenanceTask::EndAgent => MaintenanceKind::EndAgent,
+        MaintenanceTask::RemoveWorktree { .. } => MaintenanceKind::RemoveWorktree,
+        MaintenanceTask::Merge { .. } => MaintenanceKind::Merge,
+        MaintenanceTask::CheckFolder { .. } => MaintenanceKind::CheckFolder,
+        MaintenanceTask::ControlRun { .. } => MaintenanceKind::ControlRun,
     };
+    let ttl = if kind == MaintenanceKind::EndAgent { END_AGENT_TTL } else { AWAITED_TASK_TTL };
     let job_id: JobId = sys::new_id()?.parse()?;
     sqlx::query(
         "INSERT INTO maintenance (owner, worker, session, kind, id, task, expires_at)
-         SELECT owner, $2, id, $3, $4, $5, $6 FROM sessions WHERE id = $1
+         VALUES ($7, $2, $1, $3, $4, $5, $6)
          ON CONFLICT (owner, worker, session, kind)
          DO UPDATE SET id = $4, task = $5, expires_at = $6, result = NULL",
     )
@@ -78,29 +95,27 @@ pub async fn request(
     .bind(job_id)
     .bind(serde_json::to_string(task)?)
     .bind(now + ttl)
+    .bind(owner)
     .execute(db)
     .await?;
     Ok(())
 }
 
-/// Fails while the session's worker may be merging its worktree, as that cannot be taken back.
-pub async fn ensure_not_merging(
+/// Returns whether a worker may be doing a task of this kind for the session.
+pub async fn is_pending(
     db: &mut Db,
     session_id: &SessionId,
+    kind: MaintenanceKind,
     now: UnixMicros,
-) -> Result<()> {
-    let sql = "SELECT id FROM maintenance WHERE session = $1 AND kind = $2 AND result IS NULL AND expires_at > $3";
-    let query =
-        sqlx::query(sql).bind(session_id).bind(<&str>::from(MaintenanceKind::Merge)).bind(now);
-    match query.fetch_optional(db).await? {
-        Some(_) => Err(Error::conflict("the session's work is being merged")
-            .hint("send that again in a moment")),
-        None => Ok(()),
-    }
+) -> Result<bool> {
+    let sql = "SELECT id FROM maintenance
+               WHERE session = $1 AND kind = $2 AND result IS NULL AND expires_at > $3";
+    let query = sqlx::query(sql).bind(session_id).bind(<&str>::from(kind)).bind(now);
+    Ok(query.fetch_optional(db).await?.is_some())
 }
 
-/// Withdraws any request to remove or merge a session's worktree, and deletes any result of one.
-pub async fn withdraw_worktree_tasks(db: &mut Db, session_id: &SessionId) -> Result<()> {
+/// Withdraws each of a session's tasks but that to end its agent, and deletes their results.
+pub async fn withdraw_awaited_tasks(db: &mut Db, session_id: &SessionId) -> Result<()> {
     sqlx::query("DELETE FROM maintenance WHERE session = $1 AND kind <> $2")
         .bind(session_id)
         .bind(<&str>::from(MaintenanceKind::EndAgent))

@@ -13,6 +13,7 @@ mod control;
 mod diff;
 mod events;
 pub(super) mod expiry;
+mod folder_check;
 mod lease;
 mod maintenance;
 pub(super) mod maintenance_table;
@@ -21,9 +22,11 @@ mod read;
 mod record;
 pub(super) mod retention;
 mod row;
+mod runs;
 mod settings_change;
 pub(super) mod table;
 pub(super) mod txn;
+mod worktree;
 
 pub use self::adoption::AdoptedConversation;
 pub use self::approvals::{ClearStandingApprovals, DecideApproval};
@@ -34,14 +37,15 @@ pub use self::control::{
 pub use self::diff::{GetDiff, SaveDiff};
 pub(super) use self::events::EventRow;
 pub use self::events::{ReadEvents, SessionPage};
+pub use self::folder_check::CheckFolder;
 pub use self::lease::{ClaimTurn, ClaimedTurn, OpenSession, SetWorkFolder};
-pub use self::maintenance::MergeOutcome;
 pub use self::maintenance::{
-    AwaitMaintenance, FinishMaintenance, MaintenanceReport, MaintenanceState, MergeWorktree,
-    RemoveWorktree,
+    AwaitMaintenance, FinishMaintenance, MaintenanceReport, MaintenanceState,
 };
-pub use self::maintenance_table::{MaintenanceJob, MaintenanceKind, MaintenanceTask};
+pub use self::maintenance_table::{MaintenanceJob, MaintenanceKind, MaintenanceTask, RunAction};
 pub use self::queue::{ListOpenPrompts, WithdrawTurn};
 pub use self::read::{CountWaitingSessions, GetSession, ListSessions, SessionFilter};
 pub use self::record::RecordEvents;
 pub use self::retention::{GetRetention, SetRetention};
+pub use self::runs::{ControlRun, RecordRunUndo};
+pub use self::worktree::{MergeOutcome, MergeWorktree, RemoveWorktree};

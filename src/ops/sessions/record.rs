@@ -19,7 +19,7 @@ use crate::ops::{Op, OpContext};
 use crate::store::{BatchedQuery, Store};
 
 /// Appends events to the running turn, and renews its lease. Each event is stored once, however
-/// often the request is retried.
+/// often the request is retried. Returns whether the user has stopped the turn.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RecordEvents {
     pub lease: Lease,
@@ -31,9 +31,9 @@ pub struct RecordEvents {
 impl Op for RecordEvents {
     const NAME: &'static str = "sessions/record";
     const ACCESS: AccessLevel = AccessLevel::Authenticated;
-    type Output = ();
+    type Output = bool;
 
-    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<bool> {
         for event in &self.events {
             if let Event::Unknown(unknown) = event {
                 let message = format!("the server cannot read an event of type `{}`", unknown.kind);
@@ -54,13 +54,13 @@ impl Op for RecordEvents {
 
 impl RecordEvents {
     /// Renews the lease, and records those of the events that the session does not have yet.
-    fn apply(&self, txn: &mut SessionTxn) -> Result<()> {
+    fn apply(&self, txn: &mut SessionTxn) -> Result<bool> {
         let already_stored =
             txn.renew_lease_and_record_write(&self.lease, self.offset, self.events.len())?;
         for event in self.events.iter().skip(already_stored) {
             txn.record_event(event)?;
         }
-        Ok(())
+        Ok(txn.turns.is_stopped())
     }
 }
 
@@ -71,9 +71,9 @@ struct EventWrite {
 }
 
 impl BatchedQuery for EventWrite {
-    type Output = ();
+    type Output = bool;
 
-    async fn run_batch(store: &Store, writes: &[Self]) -> Result<Vec<Result<()>>> {
+    async fn run_batch(store: &Store, writes: &[Self]) -> Result<Vec<Result<bool>>> {
         let mut db = store.write().await?;
         let session_ids: Vec<_> = writes.iter().map(|write| &write.request.lease.session).collect();
         let rows = SessionRows::read_through(&store.session_cache, &mut db, &session_ids).await?;

@@ -95,6 +95,7 @@ struct TurnColumns {
     turns_sent: i64,
     turns_ended: i64,
     turns_stopped: i64,
+    turns_withdrawn: i64,
     is_paused: i64,
     lease_key: Option<LeaseKey>,
     lease_length: i64,
@@ -189,6 +190,7 @@ impl TurnColumns {
             enqueued_count: self.turns_sent.try_into().ok()?,
             ended_count: self.turns_ended.try_into().ok()?,
             stopped_through: self.turns_stopped.try_into().ok()?,
+            withdrawn_count: self.turns_withdrawn.try_into().ok()?,
             is_paused: self.is_paused != 0,
             lease: None,
             expired_lease: None,
@@ -281,12 +283,13 @@ fn encode_conversation(conversation: Option<&NativeConversation>) -> [(&'static 
     ]
 }
 
-fn encode_turns(turns: &TurnQueue) -> [(&'static str, SqlValue); 9] {
+fn encode_turns(turns: &TurnQueue) -> [(&'static str, SqlValue); 10] {
     let last_lease = turns.lease.as_ref().or(turns.expired_lease.as_ref());
     [
         ("turns_sent", u64::from(turns.enqueued_count).into()),
         ("turns_ended", u64::from(turns.ended_count).into()),
         ("turns_stopped", u64::from(turns.stopped_through).into()),
+        ("turns_withdrawn", u64::from(turns.withdrawn_count).into()),
         ("is_paused", turns.is_paused.into()),
         ("lease_key", last_lease.map(|lease| lease.key.as_str()).into()),
         ("lease_length", last_lease.map_or(Duration::ZERO, |lease| lease.ttl).into()),

@@ -8,7 +8,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::assignment::{Assignment, current_assignment};
-use super::maintenance_table::{self, MaintenanceTask};
+use super::maintenance_table::{self, MaintenanceKind, MaintenanceTask};
 use super::settings_change::SettingsChange;
 use super::table::{self, Snapshot};
 use crate::error::{Error, Result};
@@ -169,8 +169,11 @@ impl SessionTxn {
     /// which is the process kept running between turns.
     pub async fn end_warm_agent(&mut self, db: &mut Db) -> Result<()> {
         let Some(worker_id) = &self.initial_worker_id else { return Ok(()) };
+        let id = &self.session.id;
+        let query = sqlx::query_scalar("SELECT owner FROM sessions WHERE id = $1").bind(id);
+        let owner: String = query.fetch_one(&mut *db).await?;
         let task = MaintenanceTask::EndAgent;
-        maintenance_table::request(db, &self.session.id, worker_id, &task, self.now).await?;
+        maintenance_table::request(db, &owner, id, worker_id, &task, self.now).await?;
         self.wake_topics.push(worker_id.to_string());
         Ok(())
     }
@@ -235,8 +238,12 @@ impl SessionTxn {
     ) -> Result<u32> {
         // The agent is about to work in the worktree again.
         if self.session.settings.has_worktree {
-            maintenance_table::ensure_not_merging(db, &self.session.id, self.now).await?;
-            maintenance_table::withdraw_worktree_tasks(db, &self.session.id).await?;
+            let kind = MaintenanceKind::Merge;
+            if maintenance_table::is_pending(db, &self.session.id, kind, self.now).await? {
+                return Err(Error::conflict("the session's work is being merged")
+                    .hint("send that again in a moment"));
+            }
+            maintenance_table::withdraw_awaited_tasks(db, &self.session.id).await?;
         }
         let event_number = Some(self.session.event_count + 1);
         let task = QueuedTask { prompt, event_number, is_withdrawn: false };
@@ -260,48 +267,15 @@ impl SessionTxn {
         Ok(turn)
     }
 
-    /// Takes back a turn that has not been claimed, and erases its prompt, so that no agent finds
-    /// that in the session's history. Does nothing if the turn is withdrawn already.
-    pub async fn withdraw_turn(&mut self, db: &mut Db, turn: u32) -> Result<()> {
-        let id = &self.session.id;
-        let query = sqlx::query_scalar("SELECT task FROM turns WHERE session = $1 AND number = $2");
-        let json: String = query.bind(id).bind(i64::from(turn)).fetch_one(&mut *db).await?;
-        let task: QueuedTask = decode_json(&json, "a queued turn")?;
-        if task.is_withdrawn {
-            return Ok(());
-        }
-        let placeholder = Event::Notice { text: "a prompt was queued here".to_owned() };
-        sqlx::query("UPDATE events SET event = $3 WHERE session = $1 AND number = $2")
-            .bind(id)
-            .bind(task.event_number.map(u64::cast_signed))
-            .bind(serde_json::to_string(&placeholder)?)
-            .execute(&mut *db)
-            .await?;
-        sqlx::query("UPDATE turns SET task = $3, change = $4 WHERE session = $1 AND number = $2")
-            .bind(id)
-            .bind(i64::from(turn))
-            .bind(serde_json::to_string(&QueuedTask {
-                is_withdrawn: true,
-                ..QueuedTask::default()
-            })?)
-            .bind(serde_json::to_string(&SettingsChange::default())?)
-            .execute(db)
-            .await?;
-        self.append_event(
-            turn,
-            &Event::Notice { text: format!("the prompt of turn {turn} was withdrawn") },
-        )?;
-        if self.turns.current() == Some(turn) {
-            self.end_withdrawn_turn(turn)?;
-        }
-        Ok(())
-    }
-
-    fn end_withdrawn_turn(&mut self, turn: u32) -> Result<()> {
+    /// Ends the current turn, whose prompt has been withdrawn.
+    pub(super) fn end_withdrawn_turn(&mut self, turn: u32) -> Result<()> {
         // The session's state is still that of the last turn which ran.
         let outcome = self.session.outcome.take();
         self.append_event(turn, &Event::TurnEnded { outcome: TurnOutcome::Cancelled })?;
         self.session.outcome = outcome;
+        if !self.turns.is_stopped() {
+            self.turns.withdrawn_count = self.turns.withdrawn_count.saturating_sub(1);
+        }
         self.turns.end_turn();
         self.ended_turns.push(turn);
         Ok(())
@@ -483,7 +457,7 @@ impl SessionTxn {
     }
 
     /// Applies an event to the session, gives it the next number, and keeps it for the commit.
-    fn append_event(&mut self, turn: u32, event: &Event) -> Result<()> {
+    pub(super) fn append_event(&mut self, turn: u32, event: &Event) -> Result<()> {
         self.session.apply_event(event);
         let json = serde_json::to_string(event)?;
         self.unsaved_events.push(UnsavedEvent { number: self.session.event_count, turn, json });

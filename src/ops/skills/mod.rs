@@ -35,6 +35,9 @@ use crate::store::{Db, EraseMode, decode_json, decode_text};
 pub struct ListSkills {
     /// The maximum number of skills to return. With `None`, all are returned.
     pub limit: Option<u32>,
+    /// The number of skills to pass over.
+    #[serde(default)]
+    pub skip: u32,
 }
 
 impl Op for ListSkills {
@@ -44,9 +47,10 @@ impl Op for ListSkills {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Skill>> {
         let mut db = cx.store.read().await?;
-        let sql = format!("{SELECT_SKILL_ROWS_SQL} ORDER BY name LIMIT $1");
+        let sql = format!("{SELECT_SKILL_ROWS_SQL} ORDER BY name LIMIT $1 OFFSET $2");
         let limit = self.limit.map_or(i64::MAX, i64::from);
-        let rows = sqlx::query_as(AssertSqlSafe(sql)).bind(limit).fetch_all(&mut *db).await?;
+        let query = sqlx::query_as(AssertSqlSafe(sql)).bind(limit).bind(i64::from(self.skip));
+        let rows = query.fetch_all(&mut *db).await?;
         rows_into_skills(&mut db, cx, rows).await
     }
 }

@@ -48,7 +48,7 @@ pub struct Report {
     checks: Vec<CheckReport>,
     /// The changes to the work tree, or `None` if there is no checkpoint to tell them from.
     changed_files: Option<Vec<ChangedFile>>,
-    is_undone: bool,
+    pub is_undone: bool,
     findings: Vec<StageFindings>,
     stages: Vec<StageStats>,
     total: StageStats,

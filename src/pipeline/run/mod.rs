@@ -76,7 +76,7 @@ pub async fn run(
     start_mode: StartMode,
     run_dir: &RunDir,
     reporter: &dyn RunReporter,
-    interrupted: watch::Receiver<bool>,
+    interrupt: &watch::Sender<bool>,
 ) -> Result<Report> {
     let recording = RecordingReporter::start(plan, record, reporter)?;
     let secrets = plan.app.env.secrets();
@@ -86,15 +86,18 @@ pub async fn run(
         journal,
         record,
         recorder: recording.recorder(),
-        interrupted,
+        interrupted: interrupt.subscribe(),
         checkpoints: None,
         sandbox: None,
         limited_agents: LimitedAgents::default(),
         has_reached_verdict: false,
     };
-    let result = run_to_end(run, start_mode).await;
+    let result = tokio::select! {
+        result = run_to_end(run, start_mode) => result,
+        never = recording.interrupt_when_stopped(interrupt) => match never {},
+    };
     if let Ok((outcome, report)) = &result {
-        recording.record_report(report);
+        recording.record_report(&plan.app, record, report);
         // An interrupted run has to exit at once.
         if report.has_changed_files() && !matches!(outcome, RunOutcome::Interrupted) {
             recording.save_diff(&plan.app, record).await;

@@ -2,7 +2,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::time::Duration;
+
+use tokio::sync::watch;
 
 use super::plan::RunPlan;
 use crate::checkpoint::PatchFormat;
@@ -15,7 +18,7 @@ use crate::pipeline::graph::outcome::RunOutcome;
 use crate::pipeline::report::Report;
 use crate::pipeline::run_dir::journal::{JournalEntry, JournalStatus, RunReporter};
 use crate::pipeline::run_dir::record::RunRecord;
-use crate::pipeline::stored_run::StoredRun;
+use crate::pipeline::stored_run::{self, StoredRun};
 use crate::session::{self, Recorder};
 use crate::sys;
 
@@ -79,7 +82,8 @@ impl<'a> RecordingReporter<'a> {
         let recorder = Recorder::open(&plan.app, SessionKind::Pipeline, title, session_key)?;
 
         let stages = plan.pipeline.stages.iter().map(|stage| stage.name.clone()).collect();
-        recorder.record_or_drop(Event::Pipeline { stages });
+        let run = Some(stored_run::run_handle(&plan.app, record, None)?);
+        recorder.record_or_drop(Event::Pipeline { stages, run });
         if is_new_session && !objective.is_empty() {
             recorder.record_or_drop(Event::Prompt { text: objective });
         }
@@ -97,8 +101,17 @@ impl<'a> RecordingReporter<'a> {
         &self.recorder
     }
 
-    pub fn record_report(&self, report: &Report) {
+    /// Interrupts the run when its user stops its session.
+    pub async fn interrupt_when_stopped(&self, interrupt: &watch::Sender<bool>) -> Infallible {
+        self.recorder.wait_until_stopped().await;
+        interrupt.send_replace(true);
+        std::future::pending().await
+    }
+
+    pub fn record_report(&self, app: &AppContext, record: &RunRecord, report: &Report) {
         self.record_tail();
+        let run = stored_run::run_handle(app, record, Some(report)).ok();
+        self.recorder.record_or_drop(Event::Pipeline { stages: Vec::new(), run });
         self.recorder.record_or_drop(Event::Report { text: report.to_markdown() });
     }
 

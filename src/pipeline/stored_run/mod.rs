@@ -17,8 +17,9 @@ use crate::checkpoint::{CaptureOptions, Checkpoint, CheckpointStore, FilePath, P
 use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::limits;
+use crate::model::run_handle::RunHandle;
 use crate::sandbox;
-use crate::sys::fs;
+use crate::sys::{caller, fs};
 
 /// The folder in a project's data directory that has a file for each run in a worktree. The file
 /// holds the path of the folder in which that run works.
@@ -61,6 +62,27 @@ fn worktree_pointers(app: &AppContext) -> Result<Vec<(PathBuf, PathBuf)>> {
         }
     }
     Ok(pointers)
+}
+
+/// Describes the run that works in the folder of `app`, for its page. A run that has no `report` yet
+/// may be killed at any time, and can then be both resumed and undone.
+pub fn run_handle(
+    app: &AppContext,
+    record: &RunRecord,
+    report: Option<&Report>,
+) -> Result<RunHandle> {
+    let folder = match &record.worktree {
+        Some(worktree) => &worktree.source_dir,
+        None => app.env.cwd()?,
+    };
+    Ok(RunHandle {
+        id: record.id.clone(),
+        device: caller::device_id(&app.dirs)?,
+        folder: folder.to_string_lossy().into_owned(),
+        is_resumable: report.is_none() || record.is_resumable(),
+        has_changes: report.is_none_or(Report::has_changed_files),
+        is_undone: report.is_some_and(|report| report.is_undone),
+    })
 }
 
 /// Returns the error for a folder that has no run, with a hint on where one may be.

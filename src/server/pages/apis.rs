@@ -4,30 +4,29 @@
 //! An extension API is an HTTP API that is registered from its OpenAPI document. In this file, an
 //! operation is one of the endpoints of such an API.
 
-use axum::extract::Query;
+use axum::extract::{FromRequest, Query, Request, State};
 use axum::response::IntoResponse;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::PageResult;
 use super::components::{
     Tone, badge, empty_state, heading, relative_time, render_inline_code, search_box,
     select_option, text_area,
 };
-use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
 use super::paging::{self, Page};
-use crate::client::openapi::{ApiRegistration, LoadedApi};
+use super::{PageResult, api_registration};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::name::Name;
 use crate::model::text;
-use crate::openapi::ApiOperation;
 use crate::ops::apis::{
     Api, ApiCallRecord, ApiResponse, CallApi, ListApiCalls, ListApis, OperationDetails, RemoveApi,
     SearchApis,
 };
 use crate::ops::roles::ListRoles;
+use crate::server::AppState;
 
 /// The maximum number of search results that the page shows.
 const MAX_ROWS: u32 = 20;
@@ -58,51 +57,30 @@ pub async fn list(user: BrowserUser, Query(query): Query<ApisQuery>) -> PageResu
     apis_page(&user, &query, html! {}).await
 }
 
-/// Adds or removes an API, or calls one of its operations, depending on the form's `do` field.
+/// Adds an API. Only an owner can make the server fetch a document, or read so large a body.
+pub async fn add(State(app): AppState, user: BrowserUser, request: Request) -> PageResult {
+    user.require_access(AccessLevel::Owner)?;
+    let form = match VerifiedForm::from_request(request, &app).await {
+        Ok(form) => form,
+        Err(response) => return Ok(response),
+    };
+    let card = api_registration::add(&form).await?;
+    Ok(apis_page(&user, &ApisQuery::default(), card).await?.into_response())
+}
+
+/// Removes an API, or calls one of its operations, depending on the form's `do` field.
 pub async fn submit(Query(query): Query<ApisQuery>, form: VerifiedForm) -> PageResult {
     let api_name: Name = form.text("name").trim().parse()?;
     let result_card = match form.text("do").as_str() {
-        "add" => add_api(api_name, &form).await?,
         "call" => call_operation(api_name, &query, &form).await?,
         "remove" => {
-            form.user.call(RemoveApi { name: api_name }).await?;
+            ok_if_gone(form.user.call(RemoveApi { name: api_name }).await)?;
             return redirect("/apis");
         }
         _ => return Err(form.unknown_action()),
     };
     let page = apis_page(&form.user, &query, result_card).await?;
     Ok(page.into_response())
-}
-
-/// Fetches an OpenAPI document and registers its API. Returns a card that summarises the result.
-async fn add_api(name: Name, form: &VerifiedForm) -> Result<Markup> {
-    // This check precedes the fetch. Otherwise any member could make the server send a request.
-    form.user.require_access(AccessLevel::Owner)?;
-    let registration = ApiRegistration {
-        name: name.clone(),
-        base_url: form.non_empty("base_url"),
-        auth: form.parsed("auth")?,
-        secret: form.non_empty("secret"),
-        force: false,
-        allows_http: false,
-    };
-    let LoadedApi { add, skipped, .. } = registration.load_url(form.text("spec").trim()).await?;
-    let operation_count = text::plural(ApiOperation::count_callable(&add.operations), "operation");
-    let summary = format!(
-        "{operation_count} at {}. A credential is sent {}.",
-        add.base_url,
-        add.auth.describe()
-    );
-    form.user.call(add).await?;
-    Ok(html! {
-        section.card.reveal role="status" {
-            h2 { "Added " (name) }
-            p { (summary) }
-            @for reason in &skipped {
-                p.muted { "Left out " (reason) }
-            }
-        }
-    })
 }
 
 /// Calls the operation that the form names. Returns a card that shows the API's response.
@@ -134,8 +112,9 @@ async fn apis_page(
     let roles = user.call(ListRoles).await?;
     let search = SearchApis { query: query.q.clone(), api: None, limit: MAX_ROWS };
     let search_results = user.call_with_role(query.parse_role()?, search).await?;
-    let calls = user.call(ListApiCalls { limit: paging::limit_for(query.page) }).await?;
-    let calls = Page::new(calls, query.page);
+    let list_calls =
+        ListApiCalls { limit: paging::READ_LIMIT, skip: paging::items_before(query.page) };
+    let calls = Page::new(user.call(list_calls).await?, query.page);
 
     let description = "The team's HTTP APIs, which agents call without being given their keys.";
     let content = html! {
@@ -143,7 +122,7 @@ async fn apis_page(
         div.stack {
             (result_card)
             @if !apis.is_empty() {
-                form.search role="search" {
+                form.search role="search" action="/apis" {
                     select name="role" aria-label="Act as" data-submit {
                         (select_option("", "With no role: reading only", &query.role))
                         @for role in &roles {
@@ -168,7 +147,7 @@ async fn apis_page(
                     &[],
                 ))
             }
-            @if user.principal.is_owner { (add_api_form(user)) }
+            @if user.principal.is_owner { (api_registration::render_form(user)) }
             @if apis.is_empty() {
                 (no_apis_notice(user))
             } @else {
@@ -197,41 +176,6 @@ fn no_apis_notice(user: &BrowserUser) -> Markup {
     let add_command = user.cli_command("apis add NAME --spec openapi.yaml --secret-stdin");
     let example = format!("printenv API_KEY | {add_command}");
     empty_state("No APIs yet", "An owner adds one from its OpenAPI document:", &[example])
-}
-
-fn add_api_form(user: &BrowserUser) -> Markup {
-    html! {
-        details.card {
-            summary { "Add an API" }
-            form.stack method="post" {
-                (user.csrf_field())
-                div.pair {
-                    label {
-                        "Name"
-                        input name="name" required autocapitalize="none" autocomplete="off";
-                    }
-                    label {
-                        "Address of its OpenAPI document"
-                        input type="url" name="spec" required;
-                    }
-                    label {
-                        "Credential"
-                        input type="password" name="secret" autocomplete="new-password"
-                            placeholder="None";
-                    }
-                    label {
-                        "How it is sent: bearer, basic, header:NAME or query:NAME"
-                        input name="auth" placeholder="As the document says" autocapitalize="none";
-                    }
-                    label {
-                        "Base address"
-                        input type="url" name="base_url" placeholder="The document's first server";
-                    }
-                }
-                div.buttons { button name="do" value="add" { "Add" } }
-            }
-        }
-    }
 }
 
 /// Renders one search result, with a form for calling the operation.

@@ -81,7 +81,10 @@ function patchAttributes(current, updated) {
  */
 function patchChildren(current, updated) {
   // The lists are copied, because `childNodes` changes as nodes are moved.
-  const currentChildren = [...current.childNodes];
+  // A form's error was put there by this script, and stays until the form is sent again.
+  const isError = (/** @type {ChildNode} */ node) =>
+    node instanceof Element && node.matches("form > .error");
+  const currentChildren = [...current.childNodes].filter((node) => !isError(node));
   const updatedChildren = [...updated.childNodes];
   for (const [index, updatedChild] of updatedChildren.entries()) {
     const currentChild = currentChildren[index];
@@ -272,21 +275,21 @@ async function refreshChangingPart() {
  */
 async function submitInBackground(form, submitter) {
   const redirect = "stay" in form.dataset ? "manual" : "follow";
-  const body = new URLSearchParams();
-  for (const [name, value] of new FormData(form, submitter)) {
-    body.append(name, String(value));
-  }
+  const fields = new FormData(form, submitter);
+  const pairs = Array.from(fields, ([name, value]) => [name, String(value)]);
+  const body = form.enctype === "multipart/form-data" ? fields : new URLSearchParams(pairs);
   form.querySelector(".error")?.remove();
   form.ariaBusy = "true";
   const request = fetch(form.action, { method: "POST", body, redirect });
   const response = await request.catch(() => undefined);
   const html = await response?.text().catch(() => "");
   const page = parseHtml(html ?? "");
-  form.ariaBusy = null;
+  // While the next page loads, a second tap must not send the form again.
+  if (!response?.redirected) form.ariaBusy = null;
 
   if (response?.type === "opaqueredirect") {
     // The server has accepted a `data-stay` form, and its redirect was not followed.
-    prepareForNextSubmission(form, body.get("prompt") ?? "");
+    prepareForNextSubmission(form, String(fields.get("prompt") ?? ""));
   } else if (response?.redirected) {
     saveOtherDrafts(form);
     location.assign(response.url);
@@ -328,7 +331,7 @@ function createNoResponseAlert() {
 }
 
 /**
- * Puts a new idempotency key into the form's `once` field. The server acts only once on each key,
+ * Puts a new idempotency key into the form's `idempotency_key` field. The server acts only once on each key,
  * so an unchanged form is safe to send again, and a changed form needs a new key.
  * @param {HTMLFormElement} form
  */
@@ -471,6 +474,12 @@ document.addEventListener("click", ({ target }) => {
   if (!(target instanceof HTMLButtonElement) || !("tickAll" in target.dataset)) return;
   for (const input of target.form?.querySelectorAll("input") ?? []) input.checked = true;
 });
+
+// An error's page leads back to the page on which the user was.
+for (const button of document.querySelectorAll("[data-back]")) {
+  button.toggleAttribute("hidden", history.length < 2);
+  button.addEventListener("click", () => history.back());
+}
 
 for (const form of document.forms) setUpConditionalOptions(form);
 restoreDrafts();

@@ -79,12 +79,14 @@ pub fn secret_card(title: &str, text: &str, secret: &str) -> Markup {
 }
 
 /// Renders an error's message and hints as an alert. Renders nothing if there is no error.
+///
+/// A hint that names an option of the user's command line is left out, as a form has no options.
 pub fn error_alert(error: Option<&Error>) -> Markup {
     html! {
         @if let Some(error) = error {
             div.error role="alert" {
                 p { (render_inline_code(&error.message)) "." }
-                @for hint in &error.hints {
+                @for hint in error.hints.iter().filter(|hint| !hint.contains("`--")) {
                     p { (render_inline_code(hint)) "." }
                 }
             }

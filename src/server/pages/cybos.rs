@@ -3,13 +3,14 @@
 //!
 //! An edit changes only the store, and never the files from which the cybo was imported.
 
-use axum::extract::Path;
+use axum::extract::{Path, Query};
 use maud::{Markup, html};
 
 use super::PageResult;
 use super::components::{empty_state, heading, text_area};
-use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
+use super::paging::ListQuery;
 use crate::error::{Error, Result};
 use crate::model::cybo::Cybo;
 use crate::model::name::Name;
@@ -22,8 +23,10 @@ const MAX_SUMMARY_CHARS: usize = 240;
 const MAX_EMOJI_CHARS: usize = 8;
 
 /// Shows all stored cybos.
-pub async fn list(user: BrowserUser) -> PageResult<Markup> {
+pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResult<Markup> {
     let cybos = user.call(ListCybos).await?;
+    let searched_text = |cybo: &Cybo| format!("{} {} {}", cybo.slug, cybo.name, summary(cybo));
+    let rows = |cybos: &[Cybo]| html! { ul.rows { @for cybo in cybos { (cybo_row(cybo)) } } };
     let content = html! {
         (heading("Cybos", "Reusable personalities, which any agent can take on.", html! {}))
         @if cybos.is_empty() {
@@ -33,9 +36,7 @@ pub async fn list(user: BrowserUser) -> PageResult<Markup> {
                 &["cybo init".to_owned(), user.cli_command("cybo import")],
             ))
         } @else {
-            ul.rows {
-                @for cybo in &cybos { (cybo_row(cybo)) }
-            }
+            div.stack { (query.render("/cybos", "cybos", cybos, searched_text, rows)) }
         }
     };
     Ok(user.render_page(NavSection::Cybos, "Cybos", content))
@@ -62,7 +63,7 @@ pub async fn show(user: BrowserUser, Path(slug): Path<String>) -> PageResult<Mar
                 }
                 label { "Description" (text_area("description", 2, description)) }
                 label { "Soul" (text_area("soul", 14, soul)) }
-                div.buttons { button name="do" value="save" { "Save" } }
+                div.buttons.pinned { button name="do" value="save" { "Save" } }
             }
             (user.action_form(
                 &format!("/cybos/{}", cybo.slug),
@@ -80,7 +81,7 @@ pub async fn submit(Path(slug): Path<String>, form: VerifiedForm) -> PageResult 
     let slug: Name = slug.parse()?;
     match form.text("do").as_str() {
         "save" => save_cybo(slug, &form).await?,
-        "delete" => form.user.call(RemoveCybo { slug }).await?,
+        "delete" => ok_if_gone(form.user.call(RemoveCybo { slug }).await)?,
         _ => return Err(form.unknown_action()),
     }
     redirect("/cybos")
@@ -111,15 +112,18 @@ async fn load_cybo(user: &BrowserUser, slug: Name) -> Result<Cybo> {
     cybo.ok_or_else(|| cybos::not_found_error(&slug))
 }
 
+fn summary(cybo: &Cybo) -> String {
+    let parts = [cybo.role.as_deref(), cybo.description.as_deref()];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
+}
+
 fn cybo_row(cybo: &Cybo) -> Markup {
-    let summary_parts = [cybo.role.as_deref(), cybo.description.as_deref()];
-    let summary = summary_parts.into_iter().flatten().collect::<Vec<_>>().join(" · ");
     html! {
         li {
             span.avatar aria-hidden="true" { (avatar_text(cybo)) }
             div.grow {
                 a.cover href={ "/cybos/" (cybo.slug) } { bdi { (cybo.name) } }
-                p.muted { (text::truncate(&summary, MAX_SUMMARY_CHARS)) }
+                p.muted { (text::truncate(&summary(cybo), MAX_SUMMARY_CHARS)) }
             }
             (spawn_button(cybo, "button quiet"))
         }

@@ -6,8 +6,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use axum::Form;
-use axum::extract::rejection::FormRejection;
-use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::extract::{FromRequest, FromRequestParts, Multipart, Request};
+use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Redirect, Response};
@@ -20,6 +20,7 @@ use super::{PageError, PageResult};
 use crate::client::AppContext;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::{AccessLevel, DEFAULT_OWNER, Principal};
+use crate::model::limits::Limit;
 use crate::model::name::Name;
 use crate::model::workspace::Caller;
 use crate::model::{limits, text};
@@ -82,9 +83,13 @@ impl FromRequest<Arc<App>> for VerifiedForm {
         let user = BrowserUser::from_request_parts(&mut parts, app).await?;
 
         let error_page = |error| PageError(error).into_response();
-        let Form(fields) = Form::from_request(Request::from_parts(parts, body), app)
-            .await
-            .map_err(|rejection| error_page(unreadable_form_error(&rejection)))?;
+        let content_type = parts.headers.get(CONTENT_TYPE);
+        let has_files =
+            content_type.is_some_and(|value| value.as_bytes().starts_with(b"multipart/"));
+        let request = Request::from_parts(parts, body);
+        let fields =
+            if has_files { read_upload(request).await } else { read_fields(request).await };
+        let fields = fields.map_err(error_page)?;
 
         let form = Self { user, fields };
         let csrf_token = form.text("csrf_token");
@@ -93,9 +98,31 @@ impl FromRequest<Arc<App>> for VerifiedForm {
     }
 }
 
-fn unreadable_form_error(rejection: &FormRejection) -> Error {
-    if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE {
-        return Error::new(ErrorKind::TooLarge, limits::PROMPT_BYTES.to_string());
+async fn read_fields(request: Request) -> Result<Vec<(String, String)>> {
+    match Form::from_request(request, &()).await {
+        Ok(Form(fields)) => Ok(fields),
+        Err(rejection) => Err(unreadable_form_error(rejection.status(), limits::PROMPT_BYTES)),
+    }
+}
+
+/// Reads a form that can have files. The text of a file is the value of its field.
+async fn read_upload(request: Request) -> Result<Vec<(String, String)>> {
+    let to_error = |status| unreadable_form_error(status, limits::OPENAPI_BYTES);
+    let mut form =
+        Multipart::from_request(request, &()).await.map_err(|error| to_error(error.status()))?;
+    let mut fields = Vec::new();
+    while let Some(field) = form.next_field().await.map_err(|error| to_error(error.status()))? {
+        let name = field.name().unwrap_or_default().to_owned();
+        let source = field.file_name().unwrap_or(&name).to_owned();
+        let bytes = field.bytes().await.map_err(|error| to_error(error.status()))?;
+        fields.push((name, text::decode(&bytes).map_err(|error| error.with_context(source))?));
+    }
+    Ok(fields)
+}
+
+fn unreadable_form_error(status: StatusCode, limit: Limit) -> Error {
+    if status == StatusCode::PAYLOAD_TOO_LARGE {
+        return Error::new(ErrorKind::TooLarge, limit.to_string());
     }
     Error::invalid("the form did not arrive whole").hint("send it again")
 }
@@ -204,6 +231,18 @@ impl VerifiedForm {
         if value.is_empty() { None } else { Some(value) }
     }
 
+    /// Returns the lines of a text area that are not blank, trimmed.
+    pub fn lines(&self, name: &str) -> Vec<String> {
+        let text = self.text(name);
+        text.lines().map(str::trim).filter(|line| !line.is_empty()).map(str::to_owned).collect()
+    }
+
+    /// Returns an id that is the same whenever this form is sent again unchanged. A page that the
+    /// browser has kept has its old key, but then gets a new id for a new prompt.
+    pub fn idempotent_id<T: FromStr<Err = Error>>(&self) -> Result<T> {
+        text::short_digest(self.fields.iter().map(|(_, value)| value)).parse()
+    }
+
     /// Parses a field's value. Returns `None` if the field is missing or was left blank.
     pub fn parsed<T: FromStr<Err = Error>>(&self, name: &str) -> Result<Option<T>> {
         let Some(value) = self.non_empty(name) else { return Ok(None) };
@@ -233,8 +272,11 @@ fn new_caller(workspace: &str, role: Option<Name>) -> Caller {
 }
 
 /// Counts the removal of something that is gone as a success, as after a double tap.
-pub fn ok_if_gone(result: Result<()>) -> Result<()> {
-    result.or_else(|error| if error.kind == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+pub fn ok_if_gone<T>(result: Result<T>) -> Result<()> {
+    match result {
+        Err(error) if error.kind != ErrorKind::NotFound => Err(error),
+        Ok(_) | Err(_) => Ok(()),
+    }
 }
 
 /// Returns a `303 See Other` response that sends the browser to `path`.

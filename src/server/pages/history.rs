@@ -8,12 +8,12 @@ use super::PageResult;
 use super::components::{empty_state, heading, relative_time};
 use super::extractors::{BrowserUser, VerifiedForm, redirect};
 use super::layout::NavSection;
+use super::paging::{self, Page};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::history::{Conversation, Filter, History, Hit, Message};
 use crate::launch;
 
-const MAX_CONVERSATIONS_SHOWN: usize = 30;
 const MAX_PAGE_BYTES: usize = 200_000;
 const FORGET_QUESTION: &str = "Erase this conversation from the history, for good?";
 
@@ -24,20 +24,24 @@ pub struct HistoryQuery {
     q: String,
     /// The number of a conversation's messages that come before the page.
     after: usize,
+    /// The number of pages of the list before the one that is shown.
+    page: u32,
 }
 
 /// Renders the latest conversations of all workspaces, or those that match the search.
 pub async fn list(user: BrowserUser, Query(query): Query<HistoryQuery>) -> PageResult<Markup> {
     let words = query.q.trim().to_owned();
+    let limit = paging::items_before(query.page).saturating_add(paging::READ_LIMIT) as usize;
     let hits = History::run_blocking(own_machine(&user)?, move |history| {
         let everything = Filter::default();
         if !words.is_empty() {
-            return history.search(&words, &everything, MAX_CONVERSATIONS_SHOWN);
+            return history.search(&words, &everything, limit);
         }
-        let latest = history.list(&everything, MAX_CONVERSATIONS_SHOWN)?.into_iter();
+        let latest = history.list(&everything, limit)?.into_iter();
         Ok(latest.map(|conversation| Hit { conversation, passages: Vec::new() }).collect())
     });
-    let hits = hits.await?;
+    let page = Page::from_whole_list(hits.await?, query.page);
+    let hits = &page.items;
     let content = html! {
         (heading("History", "The conversations that agents have saved on this machine.", html! {}))
         div.stack {
@@ -47,7 +51,8 @@ pub async fn list(user: BrowserUser, Query(query): Query<HistoryQuery>) -> PageR
                 button.quiet { "Search" }
             }
             @if !hits.is_empty() {
-                ul.rows { @for hit in &hits { (hit_row(hit)) } }
+                ul.rows { @for hit in hits { (hit_row(hit)) } }
+                (page.links("/history", &[("q", &query.q)]))
             } @else if query.q.trim().is_empty() {
                 (empty_state("No conversations yet", "They appear here once an agent has saved one.", &[]))
             } @else {

@@ -8,15 +8,16 @@ use super::components::{
     Tone, badge, empty_state, heading, project_label, project_url, relative_time, search_box,
     select_option, text_area, url_with_query,
 };
-use super::extractors::{BrowserUser, NO_WORKSPACE, VerifiedForm, redirect};
+use super::extractors::{BrowserUser, NO_WORKSPACE, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
 use super::paging::{self, Page};
 use super::{PageResult, projects};
+use crate::model::limits;
 use crate::model::memory::{Memory, MemoryScope, NewNote};
-use crate::ops::memory::{EditMemory, ForgetMemory, ListMemories, Recall, Remember, RestoreMemory};
+use crate::ops::memory::{
+    EditMemory, ForgetMemory, ListMemories, PurgeMemory, Recall, Remember, RestoreMemory,
+};
 use crate::ops::workspace::{GetSharers, ListProjects};
-
-const MAX_SEARCH_RESULTS: u32 = 100;
 
 /// The query string of the Memory page.
 #[derive(Default, Deserialize)]
@@ -30,7 +31,30 @@ pub struct MemoryQuery {
     forgot: String,
     /// Whether to list the forgotten notes that can still be restored.
     forgotten: bool,
+    /// The number of pages of search results before the one that is shown.
     page: u32,
+    /// The id of the last note on the previous page of the list, and whether that is pinned. Unlike a
+    /// page's number, this takes no longer to find in a long list.
+    after: String,
+    after_pinned: bool,
+}
+
+impl MemoryQuery {
+    /// Returns the address of the same list, from the note after `after` on.
+    fn url(&self, after: &str, is_pinned: bool) -> String {
+        let flag = |is_set: bool| if is_set { "true" } else { "" };
+        let page = if self.page == 0 { String::new() } else { self.page.to_string() };
+        let params = [
+            ("workspace", self.workspace.as_str()),
+            ("q", &self.q),
+            ("page", &page),
+            ("forgotten", flag(self.forgotten)),
+            ("after", after),
+            ("after_pinned", flag(is_pinned)),
+            ("forgot", &self.forgot),
+        ];
+        url_with_query("/memory", &params)
+    }
 }
 
 /// Renders a workspace's notes, or only those that match the search.
@@ -44,24 +68,26 @@ pub async fn list(user: BrowserUser, Query(mut query): Query<MemoryQuery>) -> Pa
     }
 
     let search_words = query.q.trim();
-    let notes = if search_words.is_empty() {
+    let page = if search_words.is_empty() {
+        let after_id =
+            Some(&query.after).filter(|id| !id.is_empty()).map(|id| id.parse()).transpose()?;
         let list_notes = ListMemories {
-            limit: Some(paging::limit_for(query.page)),
+            limit: Some(paging::READ_LIMIT),
             forgotten: query.forgotten,
+            after: after_id.map(|id| (query.after_pinned, id)),
             ..ListMemories::default()
         };
-        user.call_in_workspace(&query.workspace, list_notes).await?
+        Page::new(user.call_in_workspace(&query.workspace, list_notes).await?, 0)
     } else {
-        let recall = Recall { query: search_words.to_owned(), limit: MAX_SEARCH_RESULTS };
-        user.call_in_workspace(&query.workspace, recall).await?
+        let needed = paging::items_before(query.page).saturating_add(paging::READ_LIMIT);
+        let limit = needed.min(limits::SEARCH_RESULTS.max as u32);
+        let recall = Recall { query: search_words.to_owned(), limit };
+        Page::from_whole_list(user.call_in_workspace(&query.workspace, recall).await?, query.page)
     };
 
-    let page = Page::new(notes, query.page);
     let sharers = user.call_in_workspace(&query.workspace, GetSharers).await?;
-    let forgotten = if query.forgotten { "true" } else { "" };
-    let params =
-        [("workspace", query.workspace.as_str()), ("q", &query.q), ("forgotten", forgotten)];
-    let page_url = url_with_query("/memory", &params);
+    let forgotten_id = std::mem::take(&mut query.forgot);
+    let page_url = query.url(&query.after, query.after_pinned);
     let content = html! {
         (heading(
             "Memory",
@@ -71,15 +97,23 @@ pub async fn list(user: BrowserUser, Query(mut query): Query<MemoryQuery>) -> Pa
         div.stack {
             (search_form(&workspaces, &query))
             (workspace_links(&user, &query, &sharers))
-            @if !query.forgot.is_empty() {
-                (undo_notice(&user, &query.forgot, &page_url))
+            @if !forgotten_id.is_empty() {
+                (undo_notice(&user, &forgotten_id, &page_url))
             }
-            (add_note_form(&user, &query.workspace, &page_url))
+            @if query.forgotten {
+                h2.title { "Forgotten notes" }
+            } @else {
+                (add_note_form(&user, &query.workspace, &page_url))
+            }
             @if !page.items.is_empty() {
                 ul.rows {
                     @for note in &page.items { (note_row(&user, note, &query.workspace, &page_url)) }
                 }
-                (page.links("/memory", &params))
+                @if search_words.is_empty() {
+                    (list_links(&query, &page))
+                } @else {
+                    (page.links("/memory", &[("workspace", &query.workspace), ("q", &query.q)]))
+                }
             } @else if query.forgotten {
                 (empty_state("No forgotten notes", "A forgotten note stays here for 30 days.", &[]))
             } @else if search_words.is_empty() {
@@ -101,9 +135,9 @@ pub async fn list(user: BrowserUser, Query(mut query): Query<MemoryQuery>) -> Pa
 }
 
 /// Adds, edits, pins, unpins, forgets or restores a note, and redirects back to the list.
-pub async fn submit(Query(query): Query<MemoryQuery>, form: VerifiedForm) -> PageResult {
+pub async fn submit(Query(mut query): Query<MemoryQuery>, form: VerifiedForm) -> PageResult {
     let user = &form.user;
-    let workspace = &query.workspace;
+    let workspace = &query.workspace.clone();
     let id = form.text("id");
     let tags = form.text("tags").split(',').map(str::to_owned).collect();
     let scope = form.non_empty("everywhere").map(|_| MemoryScope::User);
@@ -116,11 +150,11 @@ pub async fn submit(Query(query): Query<MemoryQuery>, form: VerifiedForm) -> Pag
         base_digest: form.non_empty("base_digest"),
     };
 
-    let mut forgotten_id = String::new();
     match form.text("do").as_str() {
         "add" => {
             let note = NewNote { tags, scope, ..NewNote::new(form.text("text")) };
             user.call_in_workspace(workspace, Remember { note, replaces: None }).await?;
+            return redirect(&url_with_query("/memory", &[("workspace", workspace)]));
         }
         "edit" => {
             let scope = Some(scope.unwrap_or(MemoryScope::Workspace));
@@ -134,17 +168,30 @@ pub async fn submit(Query(query): Query<MemoryQuery>, form: VerifiedForm) -> Pag
         }
         "forget" => {
             let forgotten = user.call_in_workspace(workspace, ForgetMemory { id }).await?;
-            forgotten_id = forgotten.id.into();
+            query.forgot = forgotten.id.into();
         }
         "restore" => {
             user.call_in_workspace(workspace, RestoreMemory { id }).await?;
         }
+        "purge" => ok_if_gone(user.call_in_workspace(workspace, PurgeMemory { id }).await)?,
         _ => return Err(form.unknown_action()),
     }
-    redirect(&url_with_query(
-        "/memory",
-        &[("workspace", workspace), ("q", &query.q), ("forgot", &forgotten_id)],
-    ))
+    redirect(&query.url(&query.after, query.after_pinned))
+}
+
+/// Renders the links to the start of the list, and to the page after this one.
+fn list_links(query: &MemoryQuery, page: &Page<Memory>) -> Markup {
+    let last_note = page.items.last().filter(|_| page.has_more);
+    html! {
+        @if !query.after.is_empty() || page.has_more {
+            p.line {
+                @if !query.after.is_empty() { a.button.quiet href=(query.url("", false)) { "Newest" } }
+                @if let Some(note) = last_note {
+                    a.button.quiet href=(query.url(note.id.as_str(), note.pinned)) { "Older" }
+                }
+            }
+        }
+    }
 }
 
 /// Renders the menu of workspaces and the search box.
@@ -222,8 +269,16 @@ fn note_row(user: &BrowserUser, note: &Memory, workspace: &str, page_url: &str) 
                 }
             }
             @if note.forgotten_at.is_some() {
-                @let fields = [("do", "restore"), ("id", note.id.as_str())];
-                (user.action_form(page_url, &fields, "", html! { button.plain { "Restore" } }))
+                @let fields = |action| [("do", action), ("id", note.id.as_str())];
+                div.tools {
+                    (user.action_form(page_url, &fields("restore"), "", html! { button.plain { "Restore" } }))
+                    (user.action_form(
+                        page_url,
+                        &fields("purge"),
+                        "Erase this note and its earlier versions, for good?",
+                        html! { button.plain.danger { "Erase" } },
+                    ))
+                }
             } @else if note.author == user.principal.user {
                 (note_controls(user, note, workspace, page_url))
             }

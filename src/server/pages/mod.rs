@@ -5,6 +5,7 @@
 
 mod account;
 mod api_operations;
+mod api_registration;
 mod apis;
 mod browser;
 mod components;
@@ -15,6 +16,7 @@ mod files;
 mod history;
 mod layout;
 mod markdown;
+mod mcp_servers;
 mod memory;
 mod paging;
 mod projects;
@@ -44,6 +46,8 @@ use crate::model::limits;
 /// prompt, and the rest is room for the other fields. The routes with this limit read no body from
 /// a signed-out browser.
 const MAX_FORM_BYTES: usize = 4 * limits::PROMPT_BYTES.max;
+/// The size limit of the form that uploads an OpenAPI document.
+const MAX_UPLOAD_BYTES: usize = limits::OPENAPI_BYTES.max + MAX_FORM_BYTES;
 
 /// Returns all the routes of the web app.
 pub fn routes() -> Router<Arc<App>> {
@@ -76,7 +80,8 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/tunnels/{id}", get(sessions::enter_tunnel))
         .route("/tokens", get(tokens::list).post(tokens::submit))
         .route("/users", get(users::list).post(users::submit))
-        .layer(DefaultBodyLimit::max(MAX_FORM_BYTES));
+        .layer(DefaultBodyLimit::max(MAX_FORM_BYTES))
+        .route("/add-api", post(apis::add).layer(DefaultBodyLimit::max(MAX_UPLOAD_BYTES)));
     Router::new()
         .route("/sign-in", post(account::sign_in))
         .route("/sign-out", post(account::sign_out))
@@ -106,7 +111,11 @@ impl IntoResponse for PageError {
             if error.kind == ErrorKind::NotFound { "Not found" } else { "That did not work" };
         let content = html! {
             (error_alert(Some(&error)))
-            p { a href="/" { "Back to your sessions" } }
+            div.buttons {
+                // `app.js` shows this button, if there is a page to go back to.
+                button data-back hidden { "Go back" }
+                a.button.quiet href="/" { "Your sessions" }
+            }
         };
         error_response(&error, standalone_page(title, content))
     }

@@ -7,16 +7,15 @@ use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::components::{
-    empty_state, heading, project_label, project_url, search_box, select_option, url_with_query,
+    empty_state, heading, project_label, project_url, select_option, url_with_query,
 };
-use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
-use super::paging::Page;
-use super::{PageResult, sessions};
+use super::paging::ListQuery;
+use super::{PageResult, mcp_servers, sessions};
 use crate::error::Result;
 use crate::model::skill::{ActiveSkill, EnabledBy};
 use crate::model::text;
-use crate::ops::mcp_servers::ListMcpServers;
 use crate::ops::memory::ListMemories;
 use crate::ops::roles::{AssignRole, ListRoles};
 use crate::ops::sessions::{ListSessions, SessionFilter};
@@ -27,37 +26,32 @@ use crate::ops::workspace::{GetSharers, GetWorkspace, ListProjects, ShareWorkspa
 const MAX_LATEST_ITEMS: u32 = 5;
 const MAX_NOTE_CHARS: usize = 200;
 
-/// The query string of both pages.
+/// The query string of a project's page.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct ProjectQuery {
     /// The id of the project's workspace.
     id: String,
-    /// A part of the ids to list.
-    q: String,
-    page: u32,
 }
 
-pub async fn list(user: BrowserUser, Query(query): Query<ProjectQuery>) -> PageResult<Markup> {
-    let mut ids = user.call(ListProjects).await?;
-    let has_none = ids.is_empty();
-    ids.retain(|id| id.to_lowercase().contains(&query.q.trim().to_lowercase()));
-    let page = Page::new(ids, query.page);
+pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResult<Markup> {
+    let ids = user.call(ListProjects).await?;
+    let rows = |ids: &[String]| {
+        html! {
+            ul.rows { @for id in ids { li { a.cover href=(project_url(id)) { bdi { (project_label(id)) } } } } }
+        }
+    };
     let content = html! {
         (heading("Projects", "Each repository or folder in which your agents have worked.", html! {}))
         div.stack {
-            @if has_none {
+            @if ids.is_empty() {
                 (empty_state(
                     "No projects yet",
                     "Start a session, or run this in a project's folder:",
                     &[user.cli_command("memory add \"Tests need Redis on port 6380\"")],
                 ))
             } @else {
-                form.search role="search" { (search_box("Search the projects", &query.q)) }
-                ul.rows hidden[page.items.is_empty()] {
-                    @for id in &page.items { li { a.cover href=(project_url(id)) { bdi { (project_label(id)) } } } }
-                }
-                (page.links("/projects", &[("q", &query.q)]))
+                (query.render("/projects", "projects", ids, String::clone, rows))
             }
         }
     };
@@ -66,7 +60,7 @@ pub async fn list(user: BrowserUser, Query(query): Query<ProjectQuery>) -> PageR
 
 pub async fn show(
     user: BrowserUser,
-    Query(ProjectQuery { id, .. }): Query<ProjectQuery>,
+    Query(ProjectQuery { id }): Query<ProjectQuery>,
 ) -> PageResult<Markup> {
     let workspace = user.call_in_workspace(&id, GetWorkspace).await?;
     let filter = SessionFilter { workspace: id.clone(), ..SessionFilter::default() };
@@ -91,21 +85,21 @@ pub async fn show(
             (notes_card(&user, &id).await?)
             (role_card(&user, role_name).await?)
             (skills_card(&user, &id, &workspace.skills).await?)
-            (servers_card(&user, &id).await?)
+            (mcp_servers::card(&user, &id, role_name).await?)
         }
     };
     Ok(user.render_page(NavSection::Projects, project_label(&id), content))
 }
 
-/// Changes the project's role, skills or sharing, and redirects back to its page.
+/// Changes the project's role, skills, MCP servers or sharing, and redirects back to its page.
 pub async fn submit(
-    Query(ProjectQuery { id, .. }): Query<ProjectQuery>,
+    Query(ProjectQuery { id }): Query<ProjectQuery>,
     form: VerifiedForm,
 ) -> PageResult {
     let user = &form.user;
     match form.text("do").as_str() {
         "assign" => {
-            drop(user.call_in_workspace(&id, AssignRole { name: form.parsed("role")? }).await?)
+            user.call_in_workspace(&id, AssignRole { name: form.parsed("role")? }).await?;
         }
         "enable" => {
             let names = BTreeSet::from([form.text("skill").trim().parse()?]);
@@ -113,11 +107,13 @@ pub async fn submit(
         }
         "disable" => {
             let name = form.text("skill").parse()?;
-            user.call_in_workspace(&id, DisableSkill { name, global: false }).await?;
+            ok_if_gone(user.call_in_workspace(&id, DisableSkill { name, global: false }).await)?;
         }
         action @ ("share" | "unshare") => {
             user.call_in_workspace(&id, ShareWorkspace { is_shared: action == "share" }).await?;
         }
+        "add-server" => mcp_servers::add(&form, &id).await?,
+        "remove-server" => mcp_servers::remove(&form, &id).await?,
         _ => return Err(form.unknown_action()),
     }
     redirect(&project_url(&id))
@@ -190,7 +186,7 @@ async fn skills_card(user: &BrowserUser, id: &str, active: &[ActiveSkill]) -> Re
     Ok(html! {
         section.card.stack {
             (section_heading("Skills", "/skills", "The library"))
-            @for skill in active {
+            @if !active.is_empty() { div.stack.scrolling { @for skill in active {
                 div.line {
                     a.grow href={ "/skills/" (skill.name) } { (skill.name) }
                     @if skill.enabled_by == EnabledBy::Workspace {
@@ -199,7 +195,7 @@ async fn skills_card(user: &BrowserUser, id: &str, active: &[ActiveSkill]) -> Re
                         span.muted { (skill.enabled_by.label()) }
                     }
                 }
-            }
+            } } }
             @if !others.is_empty() {
                 form.search method="post" {
                     (user.csrf_field())
@@ -208,22 +204,6 @@ async fn skills_card(user: &BrowserUser, id: &str, active: &[ActiveSkill]) -> Re
                     datalist #skills { @for skill in &others { option value=(skill.name) {} } }
                     button.quiet name="do" value="enable" { "Enable" }
                 }
-            }
-        }
-    })
-}
-
-async fn servers_card(user: &BrowserUser, id: &str) -> Result<Markup> {
-    let servers = user.call_in_workspace(id, ListMcpServers).await?;
-    Ok(html! {
-        section.card.stack {
-            h2.title { "MCP servers" }
-            @for server in &servers {
-                p.line { span.grow { (server.name) } span.muted { (server.enabled_by.label()) } }
-            }
-            p.muted {
-                "Add one with " code { (user.cli_command("mcp add")) } ". Servers and skills in the "
-                "project's own " code { "cyborgy.toml" } " apply too, and are not listed here."
             }
         }
     })

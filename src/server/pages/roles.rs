@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use axum::extract::Path;
+use axum::extract::{Path, Query};
 use maud::{Markup, html};
 
 use super::PageResult;
 use super::components::{empty_state, heading, text_area};
-use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
+use super::paging::ListQuery;
 use crate::error::Result;
 use crate::model::name::Name;
 use crate::model::role::Role;
@@ -21,8 +22,10 @@ use crate::ops::skills::ListSkills;
 const MAX_SUMMARY_CHARS: usize = 240;
 
 /// Renders the list of roles, below the form that creates one.
-pub async fn list(user: BrowserUser) -> PageResult<Markup> {
+pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResult<Markup> {
     let roles = user.call(ListRoles).await?;
+    let searched_text = |role: &Role| format!("{} {}", role.name, role.instructions);
+    let rows = |roles: &[Role]| html! { ul.rows { @for role in roles { (role_row(role)) } } };
     let content = html! {
         (heading("Roles", "Instructions and skills that an agent can be started with.", html! {}))
         div.stack {
@@ -34,9 +37,7 @@ pub async fn list(user: BrowserUser) -> PageResult<Markup> {
                     &[user.cli_command("roles create reviewer --instructions \"Review only.\"")],
                 ))
             } @else {
-                ul.rows {
-                    @for role in &roles { (role_row(role)) }
-                }
+                (query.render("/roles", "roles", roles, searched_text, rows))
             }
         }
     };
@@ -79,13 +80,22 @@ pub async fn show(user: BrowserUser, Path(name): Path<String>) -> PageResult<Mar
     skills.sort_by_key(|skill| !role.skills.contains(&skill.name));
     let apis = user.call(ListApis).await?;
     let (projects, servers, tokens) = user.call(CountRoleUses { name: role.name.clone() }).await?;
-    let uses = format!(
-        "It is used by {} and {}, and has {} and {}.",
-        text::plural(projects as usize, "project"),
-        text::plural(tokens as usize, "token"),
-        text::plural(servers as usize, "MCP server"),
-        text::plural(role.apis.len(), "API"),
-    );
+    let counts = [
+        (projects as usize, "project"),
+        (tokens as usize, "token"),
+        (servers as usize, "MCP server"),
+        (role.apis.len(), "API"),
+    ];
+    let users: Vec<_> = counts
+        .into_iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, noun)| text::plural(count, noun))
+        .collect();
+    let uses = if users.is_empty() {
+        "Nothing uses it yet.".to_owned()
+    } else {
+        format!("It is used by {}.", users.join(", "))
+    };
     let subtitle = format!(
         "Last changed by {}. {uses} Assign it on a project's page.",
         role.author.as_deref().unwrap_or_default(),
@@ -125,7 +135,7 @@ pub async fn show(user: BrowserUser, Path(name): Path<String>) -> PageResult<Mar
                         }
                     }
                 }
-                div.buttons { button name="do" value="save" { "Save" } }
+                div.buttons.pinned { button name="do" value="save" { "Save" } }
             }
             (user.action_form(
                 &format!("/roles/{}", role.name),
@@ -156,9 +166,7 @@ pub async fn submit(Path(name): Path<String>, form: VerifiedForm) -> PageResult 
     let name: Name = name.parse()?;
     match form.text("do").as_str() {
         "save" => save_role(name, &form).await?,
-        "delete" => {
-            form.user.call(RemoveRole { name }).await?;
-        }
+        "delete" => ok_if_gone(form.user.call(RemoveRole { name }).await)?,
         _ => return Err(form.unknown_action()),
     }
     redirect("/roles")

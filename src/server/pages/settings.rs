@@ -8,7 +8,7 @@ use super::components::{heading, select_option};
 use super::extractors::{BrowserUser, VerifiedForm, redirect};
 use super::layout::NavSection;
 use crate::error::{Error, Result};
-use crate::ops::accounts::auth::{self, MIN_PASSWORD_CHARS};
+use crate::ops::accounts::auth::{ChangePassword, MIN_PASSWORD_CHARS};
 use crate::ops::notify::{
     GetNotifyTarget, NotifyStatus, NotifyTarget, SetNotifyTarget, TestNotifyTarget,
 };
@@ -30,17 +30,13 @@ pub async fn submit(app: AppState, form: VerifiedForm) -> PageResult {
             return Ok(account_page(user, &notice).await?.into_response());
         }
         "password" => {
-            let passwords = [form.text("old_password"), form.text("new_password")];
+            let change = ChangePassword {
+                old_password: form.text("old_password"),
+                new_password: form.text("new_password"),
+            };
             let browser = &user.browser;
-            let peer = &browser.request_info.peer_ip;
-            let secret = auth::change_password(
-                &app.store,
-                &user.principal.user,
-                passwords,
-                peer,
-                &browser.name,
-            )
-            .await?;
+            let secret =
+                change.run_for_browser(&app.store, &user.principal.user, &browser.name).await?;
             return Ok(browser.redirect_with_cookie(Some(&secret), "/tokens"));
         }
         _ => return Err(form.unknown_action()),

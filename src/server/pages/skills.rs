@@ -4,12 +4,11 @@
 
 use axum::extract::{Path, Query};
 use maud::{Markup, html};
-use serde::Deserialize;
 
 use super::components::{Tone, badge, empty_state, heading, relative_time, search_box};
-use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
-use super::paging::{self, Page};
+use super::paging::{self, ListQuery, Page};
 use super::{PageResult, markdown};
 use crate::error::Result;
 use crate::model::name::Name;
@@ -27,24 +26,16 @@ const MAX_BODY_BYTES: usize = 256 << 10;
 const MAX_SUMMARY_CHARS: usize = 240;
 const MAX_RANKED_SKILLS: u32 = 100;
 
-/// The query string of the list of skills.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct SkillsQuery {
-    /// The words to search for.
-    q: String,
-    page: u32,
-}
-
 /// Renders the list of skills, or only those that match the search.
-pub async fn list(user: BrowserUser, Query(query): Query<SkillsQuery>) -> PageResult<Markup> {
+pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResult<Markup> {
     let search_words = query.q.trim();
-    let skills = if search_words.is_empty() {
-        user.call(ListSkills { limit: Some(paging::limit_for(query.page)) }).await?
+    let page = if search_words.is_empty() {
+        let list =
+            ListSkills { limit: Some(paging::READ_LIMIT), skip: paging::items_before(query.page) };
+        Page::new(user.call(list).await?, query.page)
     } else {
-        search(&user, search_words).await?
+        Page::from_whole_list(search(&user, search_words).await?, query.page)
     };
-    let page = Page::new(skills, query.page);
     let skills = &page.items;
     let content = html! {
         (heading("Skills", "The team's library, which every agent can load from.", html! {}))
@@ -178,10 +169,10 @@ pub async fn submit(Path(name): Path<String>, form: VerifiedForm) -> PageResult 
             user.call(EnableSkills { names: [name.clone()].into(), global: true }).await?;
         }
         "disable" => {
-            user.call(DisableSkill { name: name.clone(), global: true }).await?;
+            ok_if_gone(user.call(DisableSkill { name: name.clone(), global: true }).await)?;
         }
         "delete" => {
-            user.call(RemoveSkill { name }).await?;
+            ok_if_gone(user.call(RemoveSkill { name }).await)?;
             return redirect("/skills");
         }
         _ => return Err(form.unknown_action()),

@@ -3,13 +3,15 @@
 
 use std::num::NonZero;
 
+use axum::extract::Query;
 use axum::response::IntoResponse;
 use maud::{Markup, html};
 
 use super::PageResult;
 use super::components::{Tone, badge, heading, relative_time, secret_card, select_option};
-use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
+use super::paging::ListQuery;
 use crate::model::access::TokenGrant;
 use crate::model::role::Role;
 use crate::model::workspace_id;
@@ -18,8 +20,8 @@ use crate::ops::accounts::tokens::{CreateToken, ListTokens, RevokeToken, Token};
 use crate::ops::roles::ListRoles;
 
 /// Renders the list of the user's tokens.
-pub async fn list(user: BrowserUser) -> PageResult<Markup> {
-    tokens_page(&user, html! {}).await
+pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResult<Markup> {
+    tokens_page(&user, &query, html! {}).await
 }
 
 /// Creates or revokes a token.
@@ -27,7 +29,7 @@ pub async fn submit(form: VerifiedForm) -> PageResult {
     match form.text("do").as_str() {
         "create" => create_token(&form).await,
         "revoke" => {
-            form.user.call(RevokeToken { token: form.text("id") }).await?;
+            ok_if_gone(form.user.call(RevokeToken { token: form.text("id") }).await)?;
             redirect("/tokens")
         }
         _ => Err(form.unknown_action()),
@@ -51,13 +53,16 @@ async fn create_token(form: &VerifiedForm) -> PageResult {
         "Copy it now, as it is not shown again. Use it as `CYBORGY_TOKEN`.",
         &created.token,
     );
-    let page = tokens_page(&form.user, notice).await?;
+    let page = tokens_page(&form.user, &ListQuery::default(), notice).await?;
     Ok(page.into_response())
 }
 
 /// Renders the page with `notice`, which may be empty, at the top.
-async fn tokens_page(user: &BrowserUser, notice: Markup) -> PageResult<Markup> {
-    let tokens = user.call(ListTokens).await?;
+async fn tokens_page(user: &BrowserUser, query: &ListQuery, notice: Markup) -> PageResult<Markup> {
+    let mut tokens = user.call(ListTokens).await?;
+    tokens.reverse();
+    let rows =
+        |tokens: &[Token]| html! { ul.rows { @for token in tokens { (token_row(user, token)) } } };
     let roles = user.call(ListRoles).await?;
     let login_command = user.login_command();
     let subtitle =
@@ -67,9 +72,7 @@ async fn tokens_page(user: &BrowserUser, notice: Markup) -> PageResult<Markup> {
         div.stack {
             (notice)
             (create_token_form(user, &roles))
-            ul.rows {
-                @for token in tokens.iter().rev() { (token_row(user, token)) }
-            }
+            (query.render("/tokens", "tokens", tokens, |token| token.name.clone(), rows))
         }
     };
     Ok(user.render_page(NavSection::Tokens, "Tokens", content))

@@ -1,5 +1,6 @@
 //! The Users page, on which an owner invites, resets and removes users.
 
+use axum::extract::Query;
 use axum::response::IntoResponse;
 use maud::{Markup, html};
 
@@ -7,14 +8,15 @@ use super::PageResult;
 use super::components::{Tone, badge, heading, secret_card};
 use super::extractors::{BrowserUser, VerifiedForm, redirect};
 use super::layout::NavSection;
+use super::paging::ListQuery;
 use crate::model::name::Name;
 use crate::ops::accounts::users::{
     InviteUser, LINK_LIFETIME_DAYS, ListUsers, RemoveUser, ResetUser, User, UserStatus,
 };
 
 /// Renders the list of users.
-pub async fn list(viewer: BrowserUser) -> PageResult<Markup> {
-    users_page(&viewer, html! {}).await
+pub async fn list(viewer: BrowserUser, Query(query): Query<ListQuery>) -> PageResult<Markup> {
+    users_page(&viewer, &query, html! {}).await
 }
 
 /// Invites, resets or removes a user. After an invitation or a reset, the page shows the link with
@@ -31,8 +33,8 @@ pub async fn submit(form: VerifiedForm) -> PageResult {
         action @ ("reset" | "reinstate") => {
             viewer.call(ResetUser { name, refuses_removed: action == "reset" }).await?
         }
-        "remove" => {
-            viewer.call(RemoveUser { name, unshare: false }).await?;
+        action @ ("remove" | "unshare") => {
+            viewer.call(RemoveUser { name, unshare: action == "unshare" }).await?;
             return redirect("/users");
         }
         _ => return Err(form.unknown_action()),
@@ -43,13 +45,16 @@ pub async fn submit(form: VerifiedForm) -> PageResult {
          not shown again."
     );
     let url = format!("{}{}", viewer.browser.request_info.base_url, link.path);
-    let page = users_page(viewer, secret_card(&title, &instructions, &url)).await?;
+    let page =
+        users_page(viewer, &ListQuery::default(), secret_card(&title, &instructions, &url)).await?;
     Ok(page.into_response())
 }
 
 /// Renders the page with `notice`, which may be empty, at the top.
-async fn users_page(viewer: &BrowserUser, notice: Markup) -> PageResult<Markup> {
+async fn users_page(viewer: &BrowserUser, query: &ListQuery, notice: Markup) -> PageResult<Markup> {
     let users = viewer.call(ListUsers).await?;
+    let rows =
+        |users: &[User]| html! { ul.rows { @for user in users { (user_row(viewer, user)) } } };
     let content = html! {
         (heading(
             "Users",
@@ -60,9 +65,7 @@ async fn users_page(viewer: &BrowserUser, notice: Markup) -> PageResult<Markup> 
         div.stack {
             (notice)
             (invite_form(viewer))
-            ul.rows {
-                @for user in &users { (user_row(viewer, user)) }
-            }
+            (query.render("/users", "users", users, |user| user.name.clone(), rows))
         }
     };
     Ok(viewer.render_page(NavSection::Users, "Users", content))
@@ -114,6 +117,7 @@ fn user_row(viewer: &BrowserUser, user: &User) -> Markup {
                     "Let back in",
                     "Let this user back in, with their private notes?",
                 ))
+                (action_button("unshare", "Unshare", "Make the notes that this user has shared private?"))
             } @else {
                 (action_button(
                     "reset",

@@ -1,11 +1,13 @@
 //! The Workers page, which shows the user's workers, their agents, and each agent's quota usage.
 
+use axum::extract::Query;
 use maud::{Markup, html};
 
 use super::PageResult;
 use super::components::{Tone, badge, heading, progress_bar, relative_time, url_with_query};
 use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
+use super::paging::ListQuery;
 use super::sessions::{agent_title, no_worker_notice, tunnels_panel};
 use crate::agent::Engine;
 use crate::model::model_catalog::ModelCatalogStatus;
@@ -16,17 +18,20 @@ use crate::ops::tunnels::{CloseTunnel, ListTunnels};
 use crate::ops::workers::{ListWorkers, RemoveWorker};
 
 /// Renders the user's workers in order of name, with the live ones first.
-pub async fn list(user: BrowserUser) -> PageResult<Markup> {
+pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResult<Markup> {
     let mut workers = user.call(ListWorkers).await?;
     workers.sort_by_key(|worker| (!worker.is_live, worker.info.name.to_lowercase()));
     let has_live_worker = workers.iter().any(|worker| worker.is_live);
     let tunnels = user.call(ListTunnels { session: None }).await?;
+    let searched_text = |worker: &Worker| format!("{} {}", worker.info.name, worker.info.root);
+    let cards =
+        |workers: &[Worker]| html! { @for worker in workers { (worker_card(&user, worker)) } };
     let content = html! {
         (heading("Workers", "The machines that run your sessions.", html! {}))
         // `app.js` reloads the `#fresh` element periodically.
         div #fresh.stack {
             @if !has_live_worker { (no_worker_notice(&user)) }
-            @for worker in &workers { (worker_card(&user, worker)) }
+            (query.render("/workers", "workers", workers, searched_text, cards))
             (tunnels_panel(&user, "/workers", &tunnels))
         }
     };

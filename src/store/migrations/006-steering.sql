@@ -27,3 +27,6 @@ CREATE TABLE retention (
     owner TEXT   NOT NULL PRIMARY KEY,
     days  BIGINT NOT NULL
 );
+
+-- The number of queued turns whose prompts have been withdrawn.
+ALTER TABLE sessions ADD COLUMN turns_withdrawn BIGINT NOT NULL DEFAULT 0;

@@ -5,6 +5,7 @@
 
 mod chromium;
 pub mod http;
+mod large_store;
 mod mcp;
 mod mock_http;
 mod model;
@@ -22,6 +23,7 @@ mod worker;
 mod world;
 
 pub use self::chromium::Chromium;
+pub use self::large_store::StoreSize;
 pub use self::mcp::McpClient;
 pub use self::mock_http::MockHttpServer;
 pub use self::model::{MockModel, ModelReply};

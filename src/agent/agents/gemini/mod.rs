@@ -150,7 +150,7 @@ fn extension_manifest(launch: &LaunchContext<'_>) -> Value {
     let mcp_entries: Map<_, _> =
         servers.map(|server| (server.name.clone(), extension_mcp_entry(server))).collect();
 
-    // When our driver runs Gemini, nobody is there to answer its questions or to approve its plans.
+    // Over ACP, Gemini cannot ask questions, and it sends only the path of a plan to accept.
     let excluded_tools: &[&str] =
         if launch.driver_options.is_some() { &["ask_user", "enter_plan_mode"] } else { &[] };
     json!({

@@ -2,6 +2,7 @@
 //! its config.
 
 mod transcript;
+mod user_requests;
 
 use std::path::{Path, PathBuf};
 
@@ -72,6 +73,8 @@ pub static AGENT: Agent = Agent {
             let dialect = AcpDialect {
                 session_meta,
                 auto_reply,
+                read_user_request: user_requests::read,
+                answer_user_request: user_requests::answer,
                 servers_ready_notification: Some("_x.ai/mcp_initialized"),
                 token_reports: TokenReports::ResponseNotifications,
                 ..AcpDialect::STANDARD

@@ -84,7 +84,7 @@ fn print_details(response: &ApiResponse, ui: &Ui) {
 
 /// Prints the most recent API calls, including those that were refused.
 pub async fn log(limit: u32, format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
-    let calls = app.call(ListApiCalls { limit }).await?;
+    let calls = app.call(ListApiCalls { limit, skip: 0 }).await?;
     ui.show(format, &calls, |calls| {
         let rows = calls.iter().map(|call| {
             [

@@ -11,7 +11,7 @@ use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::launch::McpRegistration;
-use crate::model::mcp_server::{self, McpServer, template};
+use crate::model::mcp_server::{self, McpServer};
 use crate::model::name::Name;
 use crate::model::skill::EnabledBy;
 use crate::ops::mcp_servers::{AddMcpServer, RemoveMcpServer, ServerScope};
@@ -107,24 +107,15 @@ pub async fn add(args: AddArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 
 impl AddArgs {
     fn to_definition(&self, app: &AppContext) -> Result<McpServer> {
-        let mut server = McpServer { url: self.url.clone(), ..McpServer::default() };
-        for header in &self.headers {
-            let (name, value) = header.split_once(':').unwrap_or_default();
-            server.headers.insert(name.trim().to_owned(), template::normalize(value.trim()));
-        }
         for variable in &self.env {
             // A shell has already replaced a `$NAME` here with the secret itself.
             if app.env.secrets().masked(variable) != *variable && !variable.contains('=') {
                 return Err(Error::invalid("`--env` was given a secret")
                     .hint("give the variable's name, with no `$`"));
             }
-            let (name, value) = match variable.split_once('=') {
-                Some((name, value)) => (name, template::normalize(value)),
-                None => (variable.as_str(), template::reference_to(variable)),
-            };
-            server.env.insert(name.to_owned(), value);
         }
 
+        let mut command_line = Vec::new();
         if let Some((program, args)) = self.command.split_first() {
             let cwd = app.env.cwd()?;
             let is_path = program.contains('/') && cwd.join(program).exists();
@@ -138,26 +129,13 @@ impl AddArgs {
                 let path: PathBuf = cwd.join(word).components().collect();
                 Ok(if is_path { fs::path_to_str(&path)?.to_owned() } else { word.clone() })
             };
-            server.command = Some(to_absolute(program, is_path)?);
+            command_line.push(to_absolute(program, is_path)?);
             for arg in args {
                 let is_script = arg.contains('.') && cwd.join(arg).is_file();
-                server.args.push(to_absolute(arg, is_script)?);
-            }
-            return Ok(server);
-        }
-        // A URL's variable is a bearer token, unless the URL or a header says where it goes.
-        for (name, value) in std::mem::take(&mut server.env) {
-            if !server.variables().contains(&*name)
-                && server
-                    .headers
-                    .insert("Authorization".to_owned(), format!("Bearer {value}"))
-                    .is_some()
-            {
-                let hint = "say where each variable goes, as in `--header 'X-Api-Key: ${NAME}'`";
-                return Err(Error::usage("a server takes only one bearer token").hint(hint));
+                command_line.push(to_absolute(arg, is_script)?);
             }
         }
-        Ok(server)
+        McpServer::from_parts(self.url.clone(), command_line, &self.env, &self.headers)
     }
 }
 

@@ -54,9 +54,9 @@ pub async fn merge(
     ui: &Ui,
 ) -> Result<()> {
     let id = &session.id;
-    client.call(MergeWorktree { session: id.clone(), message }).await?;
+    client.call(MergeWorktree { session: id.clone(), message, reviewed_turns: None }).await?;
     let state = super::wait_for_maintenance(session, MaintenanceKind::Merge, client).await?;
-    let outcome = state.into_merge_outcome(session)?;
+    let outcome = state.into_report(session.settings.worker_name())?.into_merge_outcome()?;
     ui.json_if_requested(format, &outcome)?;
     let MergeOutcome::Conflict { into, .. } = &outcome else {
         ui.status(outcome.describe());

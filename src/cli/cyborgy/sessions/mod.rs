@@ -294,29 +294,23 @@ async fn remove_worktree(
     client.call_with_retry(request, RETRY_TIMEOUT).await?;
 
     let folder = session.work_folder.as_deref().unwrap_or("its worktree");
-    match wait_for_maintenance(session, MaintenanceKind::RemoveWorktree, client).await? {
-        MaintenanceState::Finished(result) => {
-            for notice in result?.notices {
+    let state = wait_for_maintenance(session, MaintenanceKind::RemoveWorktree, client).await?;
+    let is_offline = matches!(state, MaintenanceState::WorkerOffline);
+    match state.into_report(session.settings.worker_name()) {
+        Ok(report) => {
+            for notice in report.notices {
                 ui.warn(notice);
             }
-            Ok(())
         }
-        MaintenanceState::WorkerOffline => {
-            let worker = show::worker_label(session);
-            let message =
-                format!("the worker `{worker}` is not running, so {folder} cannot be removed");
-            if force {
-                ui.warn(format!("{message}, and stays"));
-                return Ok(());
-            }
-            let hint =
-                "run `cyborgy worker start` there, or add `--force` to remove just the session";
-            Err(Error::conflict(message).hint(hint))
+        Err(error) if is_offline && force => {
+            ui.warn(format!("{}, so {folder} stays", error.message))
         }
-        MaintenanceState::Pending | MaintenanceState::NotRequested => {
-            Err(Error::failed(format!("the removal of {folder} was cut short")).hint("try again"))
+        Err(error) if is_offline => {
+            return Err(error.hint("or add `--force` to remove just the session"));
         }
+        Err(error) => return Err(error),
     }
+    Ok(())
 }
 
 /// Waits for the worker to end the session's warm agent, which stopping or removing the session has

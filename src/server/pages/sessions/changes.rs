@@ -50,12 +50,16 @@ pub async fn changes(
 pub async fn merge(Path(id): Path<String>, form: VerifiedForm) -> PageResult<Markup> {
     let user = &form.user;
     let session = user.call(GetSession { id: id.clone() }).await?;
-    user.call(MergeWorktree { session: session.id.clone(), message: form.non_empty("message") })
-        .await?;
+    let merge = MergeWorktree {
+        session: session.id.clone(),
+        message: form.non_empty("message"),
+        reviewed_turns: form.number("reviewed_turns")?,
+    };
+    user.call(merge).await?;
     let state =
         AwaitMaintenance::until_settled(&session, MaintenanceKind::Merge, |op| user.call(op))
             .await?;
-    let outcome = state.into_merge_outcome(&session)?;
+    let outcome = state.into_report(session.settings.worker_name())?.into_merge_outcome()?;
     let card = merge_result_card(user, &session, &outcome)?;
     changes_page(user, id, &ChangesQuery::default(), card).await
 }
@@ -80,9 +84,14 @@ async fn changes_page(
                 p { a href={ "/sessions/" (session.id) "/changes" } { "All files" } }
                 (render_file(user, &session, file, query.line)?)
             } @else {
+                @if session.run_handle().is_some_and(|run| run.is_undone) {
+                    p.remark.warning { "These changes have been undone." }
+                }
                 @if session.settings.has_worktree { (merge_form(user, &session)) }
                 // `app.js` reloads the `#fresh` element periodically.
                 div #fresh.stack {
+                    // This field changes together with the diff that the user sees.
+                    input type="hidden" form="merge" name="reviewed_turns" value=(last_ended_turn(&session));
                     @match &stored {
                         None => (no_diff_notice(&session)),
                         Some(_) if files.is_empty() => (empty_state(
@@ -106,6 +115,10 @@ async fn changes_page(
     Ok(user.render_page(NavSection::Sessions, panels::title(&session), content))
 }
 
+fn last_ended_turn(session: &Session) -> u32 {
+    session.current_turn.map_or(session.turn_count, |turn| turn - 1)
+}
+
 fn no_diff_notice(session: &Session) -> Markup {
     let cause = if session.kind == SessionKind::Pipeline {
         "A run stores its diff when it ends, if it has changed a file. `cybervisor diff` shows it at any time."
@@ -117,8 +130,8 @@ fn no_diff_notice(session: &Session) -> Markup {
 
 fn merge_form(user: &BrowserUser, session: &Session) -> Markup {
     html! {
-        form.search method="post" action={ "/sessions/" (session.id) "/changes" }
-            data-confirm={ "Commit this work, and merge it into the branch of " (session.settings.folder) "?" }
+        form.search #merge method="post" action={ "/sessions/" (session.id) "/changes" }
+            data-confirm={ "Commit all that is in the worktree, and merge it into the branch that is checked out in " (session.settings.folder) "?" }
         {
             (user.csrf_field())
             input name="message" value=(session.title) aria-label="The commit's message";

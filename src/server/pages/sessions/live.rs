@@ -5,13 +5,14 @@
 use std::collections::BTreeSet;
 
 use axum::extract::{Path, Query};
+use axum::response::IntoResponse;
 use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::new::{self, agent_title};
 use super::panels::{self, MAX_FILES_SHOWN};
 use super::transcript::Transcript;
-use super::{remove, requests};
+use super::{remove, requests, run_actions};
 use crate::error::Result;
 use crate::model::event::Event;
 use crate::model::ids::{SessionId, WorkerId};
@@ -25,7 +26,7 @@ use crate::ops::sessions::{
 use crate::ops::tunnels::{CloseTunnel, ListTunnels};
 use crate::ops::workers::ListWorkers;
 use crate::server::pages::PageResult;
-use crate::server::pages::components::select_option;
+use crate::server::pages::components::{heading, render_inline_code, select_option};
 use crate::server::pages::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use crate::server::pages::layout::NavSection;
 use crate::sys;
@@ -119,12 +120,11 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
     let page_path = format!("/sessions/{session}");
     match form.text("do").as_str() {
         "send" => {
-            let idempotency_key = form.text("idempotency_key");
             // A comment on a line of the diff has that line as its subject.
             let subject = form.non_empty("subject").map(|subject| subject + "\n\n");
             let send_turn = SendTurn {
                 session: session.parse()?,
-                id: idempotency_key.parse()?,
+                id: form.idempotent_id()?,
                 prompt: subject.unwrap_or_default() + &form.text("prompt"),
                 masked_prompt: None,
                 overrides: new::parse_overrides(&form)?,
@@ -144,6 +144,18 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
         }
         "stop" => {
             user.call(StopSession { session: session.parse()? }).await?;
+        }
+        "resume" | "undo" => {
+            let notices = run_actions::submit(session.parse()?, &form).await?;
+            if !notices.is_empty() {
+                let content = html! {
+                    (heading("Done", "", html! { a.button href=(page_path) { "Back to the run" } }))
+                    @for notice in &notices { p.card.text role="status" { (render_inline_code(notice)) } }
+                };
+                return Ok(user
+                    .render_page(NavSection::Pipelines, "Done", content)
+                    .into_response());
+            }
         }
         "remove" => {
             remove::remove(user, &session, form.non_empty("force").is_some()).await?;

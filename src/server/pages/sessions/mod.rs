@@ -1,6 +1,7 @@
 //! The pages for sessions: the lists, the form that starts a session, and the live page that shows
 //! its transcript and panels.
 
+mod budget;
 mod changes;
 mod diff;
 mod list;
@@ -10,6 +11,7 @@ mod panels;
 mod remove;
 mod requests;
 mod route;
+mod run_actions;
 mod stream;
 mod transcript;
 mod tunnels;

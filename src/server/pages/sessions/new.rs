@@ -10,15 +10,19 @@ use axum::extract::Query;
 use maud::{Markup, html};
 use serde::Deserialize;
 
+use super::budget;
 use crate::agent::{self, Engine};
 use crate::error::{Error, Result};
+use crate::model::ids::WorkerId;
 use crate::model::model_catalog::ModelCatalogStatus;
 use crate::model::sandbox::SandboxSettings;
 use crate::model::session::ApprovalPolicy;
 use crate::model::worker::{AgentInfo, FolderArg, Worker};
 use crate::ops::cybos::{FindCybo, ListCybos};
 use crate::ops::roles::ListRoles;
-use crate::ops::sessions::{StartSession, TurnOverrides};
+use crate::ops::sessions::{
+    AwaitMaintenance, CheckFolder, MaintenanceKind, MaintenanceState, StartSession, TurnOverrides,
+};
 use crate::ops::workers::ListWorkers;
 use crate::server::pages::PageResult;
 use crate::server::pages::components::{empty_state, heading, select_option};
@@ -66,7 +70,7 @@ pub async fn new_form(
                 label { "Worker" (worker_select(&workers, &query.worker)) }
                 label {
                     "Folder"
-                    input name="folder" value=(query.folder) placeholder="The worker's root, or a path from there"
+                    input name="folder" value=(query.folder) placeholder="The worker's root"
                         autocapitalize="none" spellcheck="false";
                 }
                 label {
@@ -94,7 +98,7 @@ pub async fn new_form(
                 }
             }
             (more_options(&workers))
-            div.buttons { button { "Start session" } }
+            div.buttons.pinned { button { "Start session" } }
         }
     };
     let content = html! {
@@ -130,11 +134,10 @@ pub async fn start(form: VerifiedForm) -> PageResult {
     };
 
     let approves_all = form.non_empty("approve_all").is_some();
-    let idempotency_key = form.text("idempotency_key");
     let start_session = StartSession {
         is_project_role: false,
         adopted: None,
-        id: idempotency_key.parse()?,
+        id: form.idempotent_id()?,
         prompt: Some(form.text("prompt")),
         masked_prompt: None,
         overrides,
@@ -146,27 +149,50 @@ pub async fn start(form: VerifiedForm) -> PageResult {
         context_limit: form.number("context_limit")?.map(NonZero::<u64>::get),
         parent: None,
     };
+    check_folder(user, &start_session).await?;
     let session = user.call(start_session).await?;
     redirect(&format!("/sessions/{}", session.id))
 }
 
+/// Fails if the worker says that the session could not work in its folder. If the worker is slow to
+/// answer, the session starts, and its first turn then reports any such error.
+async fn check_folder(user: &BrowserUser, start: &StartSession) -> Result<()> {
+    let overrides = &start.overrides;
+    let Some(Ok(worker)) = overrides.worker.as_deref().map(str::parse::<WorkerId>) else {
+        return Ok(());
+    };
+    let root = || FolderArg { path: ".".to_owned(), device_and_cwd: None };
+    let check = CheckFolder {
+        session: start.id.clone(),
+        worker: worker.clone(),
+        folder: overrides.folder.clone().unwrap_or_else(root),
+        needs_repository: start.has_worktree,
+    };
+    user.call(check).await?;
+    let wait =
+        AwaitMaintenance { session: start.id.clone(), kind: MaintenanceKind::CheckFolder, worker };
+    match user.call(wait).await? {
+        MaintenanceState::Finished(Err(error)) => Err(error),
+        _ => Ok(()),
+    }
+}
+
 fn parse_sandbox(form: &VerifiedForm) -> SandboxSettings {
-    let paths = form.text("allow_write");
-    let paths = paths.lines().map(str::trim).filter(|path| !path.is_empty());
     SandboxSettings {
         is_disabled: form.non_empty("no_sandbox").is_some(),
-        write: paths.map(str::to_owned).collect(),
+        write: form.lines("allow_write"),
         ..SandboxSettings::default()
     }
 }
 
-/// Reads the agent, worker and folder for a turn from a form. A blank field overrides nothing.
+/// Reads the agent, worker, folder and budget for a turn from a form. A blank field overrides nothing.
 pub fn parse_overrides(form: &VerifiedForm) -> Result<TurnOverrides> {
     let engine: Option<Engine> = form.parsed("agent")?;
     Ok(TurnOverrides {
         agent: engine.map(|engine| engine.name().to_owned()),
         worker: form.non_empty("worker"),
         folder: form.non_empty("folder").map(|path| FolderArg { path, device_and_cwd: None }),
+        budget: budget::parse(form)?,
         ..TurnOverrides::default()
     })
 }
@@ -263,6 +289,7 @@ fn more_options(workers: &[Worker]) -> Markup {
                     input type="number" name="context_limit" min="1"
                         placeholder="A share of the agent's window";
                 }
+                (budget::fields())
                 label.check {
                     input type="checkbox" name="worktree";
                     "Work in a Git worktree of its own"

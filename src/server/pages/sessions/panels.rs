@@ -5,7 +5,7 @@
 use maud::{Markup, html};
 
 use super::new::agent_title;
-use super::{requests, route};
+use super::{budget, requests, route, run_actions};
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::session::{
     self, ApprovalPolicy, Session, SessionKind, SessionStatus, StoredEvent,
@@ -13,7 +13,7 @@ use crate::model::session::{
 use crate::model::text;
 use crate::ops::files::SentFile;
 use crate::server::pages::components::{
-    Tone, badge, progress_bar, project_url, render_inline_code,
+    Tone, badge, hidden_field, progress_bar, project_url, render_inline_code,
 };
 use crate::server::pages::extractors::BrowserUser;
 use crate::server::pages::files;
@@ -94,6 +94,7 @@ pub fn status_bar(session: &Session) -> Markup {
             @if let Some(cost) = session.cost_usd {
                 span.wide title="Cost, as the agents report it" { (format_dollars(cost)) }
             }
+            @if session.run_handle().is_some_and(|run| run.is_undone) { (badge(Tone::Plain, "undone")) }
             span role="status" { (status_badge(session)) }
         }
     }
@@ -126,6 +127,24 @@ pub fn pending_requests(user: &BrowserUser, session: &Session, has_live_worker: 
                 }
             }
             (activity_notice(user, session, has_live_worker))
+            @match session.kind {
+                SessionKind::Pipeline => (run_actions::forms(user, session)),
+                SessionKind::Worker if budget::is_spent(session) => (raise_budget_form(user, session)),
+                SessionKind::Worker | SessionKind::Launch => {}
+            }
+        }
+    }
+}
+
+fn raise_budget_form(user: &BrowserUser, session: &Session) -> Markup {
+    html! {
+        form.card.stack method="post" action={ "/sessions/" (session.id) } data-stay {
+            (user.csrf_field())
+            (hidden_field("idempotency_key", &session.turn_count.to_string()))
+            (hidden_field("prompt", "Go on."))
+            h2.title { "The budget is spent" }
+            div.pair { (budget::fields()) }
+            div.buttons { button name="do" value="send" { "Raise it and go on" } }
         }
     }
 }
@@ -163,7 +182,7 @@ pub fn queue(
 
 /// Renders a line that says that the session is working, or that it is waiting for its worker.
 fn activity_notice(user: &BrowserUser, session: &Session, has_live_worker: bool) -> Markup {
-    let worker_name = session.settings.worker.as_ref().map_or("", |worker| &worker.name);
+    let worker_name = session.settings.worker_name();
     html! {
         @match session.status {
             SessionStatus::Running => p.working { "Working" },

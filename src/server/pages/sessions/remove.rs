@@ -48,7 +48,9 @@ async fn remove_from_worker_and_store(
         let state = AwaitMaintenance::until_settled(session, kind, |op| user.call(op)).await?;
         if !(force && matches!(state, MaintenanceState::WorkerOffline)) {
             let hint = "to delete it anyway, tick “Even with uncommitted work”";
-            state.into_report(session).map_err(|error| error.replace_hint(hint))?;
+            state
+                .into_report(session.settings.worker_name())
+                .map_err(|error| error.replace_hint(hint))?;
         }
     }
     user.call(RemoveSession { session: session.id.to_string() }).await?;

@@ -129,5 +129,5 @@ pub async fn decide(session_id: String, form: &VerifiedForm) -> Result<()> {
     let decide =
         DecideApproval { session: session.id, request, decision, is_always: action == "always" };
     // After a double tap, the request may be gone. The transcript shows what was decided.
-    ok_if_gone(form.user.call(decide).await.map(drop))
+    ok_if_gone(form.user.call(decide).await)
 }

@@ -1,0 +1,17 @@
+//! Says where a pipeline run is, so that its page can act on it.
+
+use serde::{Deserialize, Serialize};
+
+/// What a worker needs in order to act on a run, and the actions that make sense.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunHandle {
+    pub id: String,
+    /// The id of the machine that has the run.
+    pub device: String,
+    /// The folder in which the run was started.
+    pub folder: String,
+    pub is_resumable: bool,
+    /// Whether the run has changed a file, or may have.
+    pub has_changes: bool,
+    pub is_undone: bool,
+}

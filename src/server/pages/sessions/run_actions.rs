@@ -1,0 +1,63 @@
+//! The forms that stop, resume and undo a pipeline run.
+
+use maud::{Markup, html};
+
+use super::budget;
+use crate::error::Result;
+use crate::model::ids::SessionId;
+use crate::model::session::Session;
+use crate::ops::sessions::{AwaitMaintenance, ControlRun, MaintenanceKind, RunAction};
+use crate::server::pages::components::{hidden_field, text_area};
+use crate::server::pages::extractors::{BrowserUser, VerifiedForm};
+
+/// Renders the actions that fit the run's state.
+pub fn forms(user: &BrowserUser, session: &Session) -> Markup {
+    let path = format!("/sessions/{}", session.id);
+    if session.status.is_busy() {
+        let question = "Stop this run? It can be resumed.";
+        return user.action_form(
+            &path,
+            &[("do", "stop")],
+            question,
+            html! { button.quiet { "Stop" } },
+        );
+    }
+    let Some(run) = session.run_handle() else { return html! {} };
+    let seen_turns = session.turn_count.to_string();
+    let (undo_label, undo_question) = if run.is_undone {
+        ("Bring the changes back", "Put this run's changes back into its files?")
+    } else {
+        (
+            "Undo the changes",
+            "Put the files that this run has changed back as they were? Later edits to them go too. This can be reversed.",
+        )
+    };
+    html! {
+        @if run.is_resumable && !run.is_undone {
+            form.card.stack method="post" action=(path) {
+                (user.csrf_field())
+                (hidden_field("seen_turns", &seen_turns))
+                label { "Your answer, or advice for the next stages (optional)" (text_area("answer", 2, "")) }
+                @if budget::is_spent(session) { div.pair { (budget::fields()) } }
+                div.buttons { button name="do" value="resume" { "Resume" } }
+            }
+        }
+        @if run.has_changes {
+            @let fields = [("do", "undo"), ("seen_turns", &seen_turns)];
+            (user.action_form(&path, &fields, undo_question, html! { button.quiet { (undo_label) } }))
+        }
+    }
+}
+
+/// Has a worker on the run's machine resume or undo it, and returns what the user should know.
+pub async fn submit(session: SessionId, form: &VerifiedForm) -> Result<Vec<String>> {
+    let action = match form.text("do").as_str() {
+        "undo" => RunAction::Undo,
+        _ => RunAction::Resume { answer: form.text("answer"), budget: budget::parse(form)? },
+    };
+    let seen_turns = form.number("seen_turns")?.unwrap_or(0);
+    let user = &form.user;
+    let worker = user.call(ControlRun { session: session.clone(), seen_turns, action }).await?;
+    let wait = AwaitMaintenance { session, kind: MaintenanceKind::ControlRun, worker: worker.id };
+    Ok(wait.repeat(|op| user.call(op)).await?.into_report(&worker.name)?.notices)
+}
