@@ -11,6 +11,7 @@ let
     "Cargo.lock"
     "Cargo.toml"
     "LICENSE"
+    "crates"
     "src"
     "tests"
   ];

@@ -74,6 +74,29 @@ install_from_pypi() {
     echo "$venv"
 }
 
+# Downloads the default sentence model into the cache, and exports its folder as CYBORGY_TEST_MODEL.
+# A test checks these files against the digests that Cyborgy pins.
+install_sentence_model() {
+    local file
+    export CYBORGY_TEST_MODEL=$cache_dir/all-MiniLM-L6-v2
+    for file in config.json sentence_bert_config.json 1_Pooling/config.json tokenizer.json \
+        model.safetensors; do
+        download_model_file "sentence-transformers/all-MiniLM-L6-v2/resolve/$sentence_model_commit/$file" \
+            "$CYBORGY_TEST_MODEL/$file"
+    done
+}
+sentence_model_commit=1110a243fdf4706b3f48f1d95db1a4f5529b4d41
+
+# Downloads the path $1 from Hugging Face to the file $2, unless that exists.
+download_model_file() {
+    [[ -e $2 ]] && return
+    require_commands curl:curl
+    log_step "Downloading $1"
+    curl --fail --silent --show-error --location --retry 3 --create-dirs --output "$2.part" \
+        "${HF_ENDPOINT:-https://huggingface.co}/$1" || die "cannot download $1"
+    mv "$2.part" "$2"
+}
+
 # The version of Node to install if this machine has none that is recent enough.
 fallback_node_version=22.22.3
 
@@ -170,6 +193,9 @@ build_static() {
         # The binary reads its relocations at every start. Packing cuts them from 740 KB to 10 KB.
         rust_flags+=("-Clink-arg=-Wl,-z,pack-relative-relocs")
     fi
+
+    # A panic aborts, and the binary has no symbols, so nothing reads its 1.8 MB of unwind tables.
+    rust_flags+=("-Cforce-unwind-tables=no")
 
     # Keep this machine's paths out of the binary, so that another machine can reproduce the build.
     for mapping in "${CARGO_HOME:-$HOME/.cargo}=/cargo" "$CARGO_TARGET_DIR=/target"; do

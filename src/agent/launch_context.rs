@@ -7,6 +7,7 @@ use std::process::Command;
 
 use serde_json::{Map, Value, json};
 
+use super::prompt_hook::PromptHook;
 use super::{AgentArgs, DriverOptions};
 use crate::error::Result;
 use crate::model::skill::SkillFiles;
@@ -40,6 +41,8 @@ pub struct LaunchContext<'a> {
     /// The pinned and newest notes, or an empty string. The notes are private, so they must stay
     /// out of the command line, which other users of the machine can read.
     pub notes: String,
+    /// The hook that adds notes to each prompt. A driven agent has none, as its runner adds them.
+    pub prompt_hook: Option<PromptHook>,
     /// The prompt of the cybo (a saved persona), or an empty string if no cybo is running.
     pub persona: String,
     /// The driver's options, if the driver will talk to the agent. This is `None` if a person

@@ -6,6 +6,7 @@
 pub mod credential;
 pub mod device_flow;
 pub mod login;
+pub mod model_files;
 pub mod openapi;
 mod remote;
 mod retry;
@@ -13,7 +14,7 @@ pub mod runner_socket;
 pub mod sendable_file;
 pub mod tunnel;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -80,7 +81,9 @@ impl AppContext {
         let backend = match (login::configured_server(&env, &dirs, profile), runner_backend(&env)) {
             // The sandbox hides the store and the login.
             (_, Some(runner)) if env.var(env::SANDBOX).is_some() => Backend::Runner(runner),
-            (Ok(None), _) => Backend::local(DatabaseLocation::Sqlite(dirs.store_path()), &env),
+            (Ok(None), _) => {
+                Backend::local(DatabaseLocation::Sqlite(dirs.store_path()), &env, &dirs)
+            }
             (Ok(Some(_)), Some(runner)) => Backend::Runner(runner),
             (Ok(Some(remote)), None) => Backend::Remote(remote),
             (Err(error), _) => Backend::Misconfigured(error),
@@ -171,6 +174,8 @@ pub enum Backend {
         database: DatabaseLocation,
         /// The key that the store is opened with, which encrypts its secrets.
         secret_key: SecretKey,
+        /// The folder of the sentence model that the store searches with.
+        models_dir: PathBuf,
         /// The store, which is opened on first use.
         store: OnceCell<Store>,
         /// The identity whose rights the operations run with.
@@ -187,9 +192,10 @@ pub enum Backend {
 
 impl Backend {
     /// Creates a backend that opens `database` on first use, and acts as its local owner.
-    pub fn local(database: DatabaseLocation, env: &Env) -> Self {
+    pub fn local(database: DatabaseLocation, env: &Env, dirs: &Dirs) -> Self {
         Self::Local {
             database,
+            models_dir: dirs.models_dir(),
             secret_key: SecretKey(env.var_string(env::SECRET_KEY)),
             store: OnceCell::new(),
             principal: Principal::local_owner(),
@@ -201,6 +207,7 @@ impl Backend {
         Self::Local {
             database: store.database().clone(),
             secret_key: SecretKey::default(),
+            models_dir: PathBuf::new(),
             store: OnceCell::new_with(Some(store.clone())),
             principal,
         }
@@ -209,8 +216,8 @@ impl Backend {
     /// Runs one operation on behalf of `caller`.
     pub async fn call<O: Op>(&self, caller: &Caller, op: O) -> Result<O::Output> {
         match self {
-            Self::Local { database, secret_key, store, principal } => {
-                let store = open_once(store, database, secret_key).await?;
+            Self::Local { database, secret_key, models_dir, store, principal } => {
+                let store = open_once(store, database, secret_key, models_dir).await?;
                 let span =
                     tracing::debug_span!("op", name = O::NAME, workspace = caller.workspace.id);
                 ops::run(store, principal, caller, op).instrument(span).await
@@ -230,8 +237,8 @@ impl Backend {
             return Err(Error::not_found(message).hint("use the same release throughout"));
         };
         match self {
-            Self::Local { database, secret_key, store, principal } => {
-                let store = open_once(store, database, secret_key).await?;
+            Self::Local { database, secret_key, models_dir, store, principal } => {
+                let store = open_once(store, database, secret_key, models_dir).await?;
                 (handler.run)(store.clone(), principal.clone(), &body()?).await
             }
             Self::Remote(remote) => remote.post_json(handler.name, body()?, request.max_wait).await,
@@ -301,8 +308,12 @@ async fn open_once<'a>(
     cell: &'a OnceCell<Store>,
     database: &DatabaseLocation,
     secret_key: &SecretKey,
+    models_dir: &Path,
 ) -> Result<&'a Store> {
-    let open = || Store::open(database, secret_key.clone(), PoolProfile::SingleCommand);
+    let open = async || {
+        let store = Store::open(database, secret_key.clone(), PoolProfile::SingleCommand).await?;
+        Ok(store.with_models_dir(models_dir.to_owned()))
+    };
     cell.get_or_try_init(open).await
 }
 

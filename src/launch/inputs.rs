@@ -76,6 +76,11 @@ pub(super) struct Outage {
 }
 
 impl LaunchInputs {
+    /// Returns the ids of the notes that fit into the agent's prompt, with commas between them.
+    pub fn briefed_note_ids(&self) -> String {
+        brief::ids_in(&brief::render_notes(&self.briefing.notes), &self.briefing.notes)
+    }
+
     /// Fetches the inputs for a wrapper command (`cyborgy AGENT`). The overlays are kept for as
     /// long as this process lives, even after it execs the agent.
     pub(super) async fn for_wrapper(

@@ -26,7 +26,7 @@ pub use self::plugin::materialize_skill;
 pub use self::project::{FileChange, FileChangeKind, ProjectInstaller};
 pub use self::registration::McpRegistration;
 pub use self::servers::{definition_file_name, definition_files};
-use crate::agent::{Agent, AgentArgs, DriverOptions, Invocation, LaunchContext};
+use crate::agent::{Agent, AgentArgs, DriverOptions, Invocation, LaunchContext, PromptHook};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::name::Name;
@@ -101,7 +101,12 @@ fn build_invocation(
     let other_servers =
         briefing.mcp_servers.iter().map(|server| servers::other_server_config(app, agent, server));
     let other_servers = other_servers.collect::<Result<Vec<_>>>()?;
+    let executable = fs::path_to_str(app.env.executable()?)?;
+    let hook_words = [executable, "run-as", app.profile.program(), "memory", "hook"];
     let launch = LaunchContext {
+        prompt_hook: driver_options
+            .is_none()
+            .then(|| PromptHook(hook_words.map(str::to_owned).into())),
         env: &app.env,
         dirs: &app.dirs,
         working_dir,
@@ -126,6 +131,9 @@ fn build_invocation(
     let mut invocation = (agent.build_invocation)(&launch, args)?;
 
     invocation.env_vars.push((env::AGENT, agent.name.into()));
+    if driver_options.is_none() {
+        invocation.env_vars.push((env::BRIEFED_NOTES, inputs.briefed_note_ids().into()));
+    }
     invocation
         .warnings
         .extend(warnings.iter().map(|warning| app.profile.rewrite_commands(warning)));

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::text;
 use crate::error::{Error, Result};
 
+/// The length of the shortest prefix that stands for an id.
+const MIN_PREFIX_CHARS: usize = 4;
+
 const ID_HEX_DIGITS: usize = 16;
 const MAX_LEASE_KEY_BYTES: usize = 1024;
 
@@ -168,6 +171,30 @@ fn validate_lease_key(key: &str) -> Result<()> {
         return Err(Error::invalid(message));
     }
     text::reject_nul(key)
+}
+
+/// Returns whether `typed` is `id`, or enough of its start to stand for it.
+pub fn is_prefix_of(typed: &str, id: &str) -> bool {
+    let prefix = typed.trim().to_lowercase();
+    prefix == id || (prefix.len() >= MIN_PREFIX_CHARS && id.starts_with(&prefix))
+}
+
+/// Returns the bounds of the hexadecimal ids that `typed` can stand for. The upper one is excluded.
+pub fn prefix_range(typed: &str) -> Option<(String, String)> {
+    let prefix = typed.trim().to_lowercase();
+    let is_prefix =
+        prefix.len() >= MIN_PREFIX_CHARS && prefix.bytes().all(|byte| byte.is_ascii_hexdigit());
+    // The letter `g` sorts after every hexadecimal digit.
+    is_prefix.then(|| (prefix.clone(), prefix + "g"))
+}
+
+/// Returns the one item that a prefix has found, if any. Fails if it has found several `things`.
+pub fn only_match<T>(mut found: Vec<T>, things: &str) -> Result<Option<T>> {
+    if found.len() > 1 {
+        return Err(Error::conflict(format!("the ids of several {things} start like that"))
+            .hint("give more of the id"));
+    }
+    Ok(found.pop())
 }
 
 #[cfg(test)]

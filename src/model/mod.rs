@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod address;
+pub mod age;
 pub mod approval;
 pub mod bm25;
 pub mod budget;
@@ -10,6 +11,7 @@ pub mod cybo;
 pub mod diff;
 pub mod duration;
 pub mod event;
+pub mod exact_words;
 pub mod file_content;
 #[cfg(test)]
 pub mod fuzz;

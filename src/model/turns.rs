@@ -225,7 +225,11 @@ impl TurnQueue {
         let Some(mut lease) = self.expired_lease.take_if(|lease| lease.key == *key) else {
             return false;
         };
+        let was_stopped = self.stopped_through >= self.ended_count;
         self.enqueue();
+        if was_stopped {
+            self.stop();
+        }
         lease.expires_at = now + lease.ttl;
         self.lease = Some(lease);
         true

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::ids::WorkerId;
+use super::ids::{self, WorkerId};
 use super::model_catalog::ModelCatalog;
 use super::quota::QuotaUsage;
 use super::workspace_id::LOCAL_ID_PREFIX;
@@ -152,7 +152,7 @@ impl Worker {
     }
 
     fn matches_name_or_id(&self, name_or_id: &str) -> bool {
-        self.info.id.as_str() == name_or_id
+        ids::is_prefix_of(name_or_id, self.info.id.as_str())
             || self.info.name.to_lowercase() == name_or_id.to_lowercase()
     }
 }

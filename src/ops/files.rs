@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::event::Event;
 use crate::model::file_content::FileContent;
-use crate::model::ids::{FileId, LeaseKey, SessionId};
+use crate::model::ids::{self, FileId, LeaseKey, SessionId};
 use crate::model::limits;
 use crate::model::time::UnixMicros;
 use crate::store::Db;
@@ -125,7 +125,14 @@ impl Op for GetFile {
     }
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Self::Output> {
-        let id: FileId = self.id.parse().map_err(|_| not_found_error())?;
+        let (first_id, end_id) = ids::prefix_range(&self.id).ok_or_else(not_found_error)?;
+        let sql = format!(
+            "SELECT files.id FROM {FILES_WITH_OWNER} WHERE owner = $1 AND files.id >= $2 AND files.id < $3 LIMIT 2"
+        );
+        let query =
+            sqlx::query_scalar(AssertSqlSafe(sql)).bind(cx.user).bind(first_id).bind(end_id);
+        let found = query.fetch_all(cx.store.read_pool()).await?;
+        let id: FileId = ids::only_match(found, "files")?.ok_or_else(not_found_error)?;
         let sql = format!(
             "SELECT content, {FILE_COLUMNS} FROM {FILES_WITH_OWNER}
              WHERE owner = $1 AND files.id = $2"

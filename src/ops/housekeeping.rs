@@ -39,6 +39,7 @@ async fn clean_up_periodically(store: &Store) -> Infallible {
 }
 
 async fn run_once(store: &Store) -> Result<()> {
+    super::meaning::fill_in_background(store);
     delete_expired_rows(store).await?;
     expire_worker_leases(store).await?;
     remove_expired_sessions(store).await

@@ -14,6 +14,7 @@ pub mod health;
 pub mod housekeeping;
 pub mod instructions;
 pub mod mcp_servers;
+pub mod meaning;
 pub mod memory;
 pub mod notify;
 pub mod registry;

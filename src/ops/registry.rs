@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::accounts::{auth, tokens, users};
 use super::{
-    Op, apis, cybos, dump, files, health, instructions, mcp_servers, memory, notify, release,
-    roles, run, sessions, skills, tunnels, workers, workspace,
+    Op, apis, cybos, dump, files, health, instructions, mcp_servers, meaning, memory, notify,
+    release, roles, run, sessions, skills, tunnels, workers, workspace,
 };
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
@@ -70,6 +70,10 @@ pub const HANDLERS: &[OpHandler] = &[
     handler::<memory::ListMemories>(),
     handler::<memory::PurgeMemory>(),
     handler::<memory::Recall>(),
+    handler::<memory::RecallForPrompt>(),
+    handler::<meaning::DeleteVectors>(),
+    handler::<meaning::GetModelStatus>(),
+    handler::<meaning::UpdateVectors>(),
     handler::<memory::Remember>(),
     handler::<memory::RememberAll>(),
     handler::<memory::RestoreMemory>(),

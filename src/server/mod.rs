@@ -66,6 +66,8 @@ pub struct ServerSettings {
     pub listen: SocketAddr,
     pub database: DatabaseLocation,
     pub secret_key: SecretKey,
+    /// The folder of the sentence model, which need not be installed.
+    pub models_dir: PathBuf,
     /// The address at which clients reach the server, such as the address of a proxy.
     pub public_url: Option<ServerAddress>,
     /// The certificate and key files, if the server itself terminates TLS.
@@ -151,6 +153,7 @@ impl Server {
 
         let store =
             Store::open(&settings.database, settings.secret_key, PoolProfile::Server).await?;
+        let store = store.with_models_dir(settings.models_dir);
         let password_link = auth::bootstrap(&store, &address).await?;
         let sign_in_link = password_link.map(|link| format!("{address}{}", link.path));
         relay::set_origin_pattern(&store, &tunnels.origin_pattern).await?;

@@ -44,7 +44,7 @@ struct AgentResources {
     /// The result of [`fingerprint`] at the launch.
     fingerprint: String,
     /// Holding these keeps the agent's overlays from being garbage-collected.
-    _inputs: LaunchInputs,
+    inputs: LaunchInputs,
     _scratch_dir: Option<ScratchDir>,
 }
 
@@ -101,8 +101,7 @@ impl RunningAgent {
             &config.options,
         )?;
         let conversation = command.spawn(app.env.secrets()).await?;
-        let resources =
-            AgentResources { socket, fingerprint, _inputs: inputs, _scratch_dir: scratch_dir };
+        let resources = AgentResources { socket, fingerprint, inputs, _scratch_dir: scratch_dir };
         Ok(Self { conversation, conversation_id, resources: Some(resources) })
     }
 
@@ -110,6 +109,11 @@ impl RunningAgent {
     /// running, and whose conversation has an id.
     pub(super) fn is_worth_keeping(&self) -> bool {
         self.resources.is_some() && self.conversation.is_open() && self.conversation_id.is_some()
+    }
+
+    /// Returns the ids of the notes that the agent was started with, or `None` for the mock.
+    pub(super) fn briefed_note_ids(&self) -> Option<String> {
+        Some(self.resources.as_ref()?.inputs.briefed_note_ids())
     }
 
     /// Refuses the agent's tool calls until its next turn.

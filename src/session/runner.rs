@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::agent::{AgentConfig, RunningAgent, close_if_any};
 use super::history::StoredSession;
+use super::prompt_notes::PromptNotes;
 use super::pump::{EventPump, PumpOptions, PumpResult, TurnCommand, TurnObserver};
 use super::recorder::Recorder;
 use super::recovery::{NextStep, RecoveryPolicy};
@@ -33,6 +34,8 @@ pub struct Runner {
     config: AgentConfig,
     stall_timeout: Option<Duration>,
     max_repeats: u32,
+    /// The text that notes are matched against, in place of each prompt.
+    subject: Option<String>,
     budget: Budget,
     /// What has been spent of the budget, by this runner and before it.
     spent: Spending,
@@ -73,6 +76,7 @@ impl Runner {
             config,
             stall_timeout: None,
             max_repeats: DEFAULT_MAX_REPEATS,
+            subject: None,
             budget: Budget::default(),
             spent: Spending::default(),
             recorder: None,
@@ -129,6 +133,12 @@ impl Runner {
     /// same result. Zero means no limit.
     pub fn with_max_repeats(mut self, max_repeats: u32) -> Self {
         self.max_repeats = max_repeats;
+        self
+    }
+
+    /// Matches notes against `subject` unless that is empty, as the prompts are mostly boilerplate.
+    pub fn with_subject(mut self, subject: &str) -> Self {
+        self.subject = (!subject.is_empty()).then(|| subject.to_owned());
         self
     }
 
@@ -299,6 +309,21 @@ impl Runner {
         Ok(handover.text)
     }
 
+    /// Returns the notes to add to `prompt`.
+    async fn find_notes(&self, prompt: &str) -> PromptNotes {
+        // After an agent's own command, the notes would be taken as that command's arguments.
+        let is_command = prompt.trim_start().starts_with(['/', '$']);
+        let agent =
+            self.agent.as_ref().filter(|_| self.config.mode != LaunchMode::Bare && !is_command);
+        let Some((agent, briefed_ids)) =
+            agent.and_then(|agent| Some((agent, agent.briefed_note_ids()?)))
+        else {
+            return PromptNotes::default();
+        };
+        let subject = self.subject.as_deref().unwrap_or(prompt);
+        PromptNotes::find(&self.app, subject, agent.conversation_id.as_deref(), &briefed_ids).await
+    }
+
     /// Sends the prompt once, and follows the agent until it ends its turn. Returns `None` if the
     /// turn was cancelled before the agent had started.
     async fn attempt(
@@ -330,13 +355,19 @@ impl Runner {
         {
             self.protected_files = Some(sandbox.protect(Some(agent))?);
         }
+        let notes = self.find_notes(prompt).await;
         let Some(agent) = &mut self.agent else { return Ok(None) };
 
         let was_resumed = is_resumable && agent.conversation_id.is_some();
-        agent.conversation.start_turn(handover.to_owned(), prompt)?;
+        agent.conversation.start_turn(handover.to_owned(), prompt, &notes.text)?;
         let result =
             EventPump::new(&mut agent.conversation, observer, options, was_resumed).run().await?;
 
+        if let Some(id) = result.conversation_id.as_ref().or(agent.conversation_id.as_ref())
+            && result.attempt.has_output
+        {
+            notes.mark_as_sent(&self.app, id);
+        }
         if let Some(id) = &result.conversation_id {
             if let Some(recorder) =
                 self.recorder.as_ref().filter(|_| agent.conversation_id.as_ref() != Some(id))

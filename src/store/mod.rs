@@ -33,6 +33,7 @@ pub use self::lease_lock::LeaseLock;
 pub use self::migrations::STORE_FORMAT;
 pub use self::notify::Listener;
 use self::notify::Waiters;
+use self::search::model::ModelSlot;
 pub use self::session_cache::SessionCache;
 pub use self::vault::SecretKey;
 use crate::error::{Error, ErrorKind, Result};
@@ -86,6 +87,8 @@ pub struct Store {
     secret_key: SecretKey,
     queues: Arc<BatchQueues>,
     pub session_cache: Arc<SessionCache>,
+    /// The sentence model with which this process searches by meaning.
+    pub model: Arc<ModelSlot>,
     waiters: Arc<Waiters>,
     /// A cell that is set once notifications are being delivered to `waiters`. Delivery starts on
     /// first use, because most commands never wait for a change.
@@ -183,9 +186,15 @@ impl Store {
             secret_key,
             queues: Arc::default(),
             session_cache: Arc::default(),
+            model: Arc::default(),
             waiters: Arc::default(),
             is_listening: Arc::default(),
         })
+    }
+
+    /// Makes the store use the sentence model that is installed in `dir`, if there ever is one.
+    pub fn with_models_dir(self, dir: PathBuf) -> Self {
+        Self { model: Arc::new(ModelSlot::new(dir)), ..self }
     }
 
     /// Returns the location that the store was opened from.

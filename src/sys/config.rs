@@ -18,9 +18,10 @@ use crate::model::profile::Profile;
 use crate::model::{limits, text};
 
 const CONFIG_FILE: &str = "config.toml";
-const KNOWN_TABLES: [&str; 5] = ["server", "release", "history", "sandbox", "worker"];
+const KNOWN_TABLES: [&str; 6] = ["server", "release", "memory", "history", "sandbox", "worker"];
 const VALID_KEYS_HINT: &str = "`[server]` takes `url` and `allow_http`; \
                                `[release]` takes `url` and a list of `keys`; \
+                               `[memory]` takes `recall_with_prompts`; \
                                `[history]` takes `enabled`, a list to `exclude`, and `prices` with \
                                `input`, `output`, `cache_read` and `cache_write` for each model's quoted name; \
                                `[sandbox]` takes `required`, and the lists `write` and `read`; \
@@ -58,6 +59,14 @@ pub struct ReleaseSection {
     pub keys: Option<Vec<String>>,
     /// The address from which releases are downloaded.
     pub url: Option<String>,
+}
+
+/// The `[memory]` table.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MemorySection {
+    /// Whether the notes that match a prompt are added to it, which is the default.
+    pub recall_with_prompts: Option<bool>,
 }
 
 /// The `[history]` table.
@@ -141,6 +150,10 @@ impl Config {
 
     pub fn release(&self) -> Result<ReleaseSection> {
         self.parse_table("release")
+    }
+
+    pub fn memory(&self) -> Result<MemorySection> {
+        self.parse_table("memory")
     }
 
     pub fn history(&self) -> Result<HistorySection> {

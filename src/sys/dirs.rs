@@ -39,6 +39,11 @@ impl Dirs {
         })
     }
 
+    /// Returns the folder in which the sentence model is installed.
+    pub fn models_dir(&self) -> PathBuf {
+        self.data.join("models")
+    }
+
     /// Returns the path of the profile's SQLite store.
     pub fn store_path(&self) -> PathBuf {
         self.home.join("store.db")

@@ -61,6 +61,10 @@ pub const TRUST: &str = "CYBORGY_TRUST";
 pub const PROJECTS_DIR: &str = "CYBORGY_PROJECTS_DIR";
 /// The SHA-256 digest that this binary must have in order to run.
 pub const PIN_SHA256: &str = "CYBORGY_PIN_SHA256";
+/// The ids of the notes that an agent was given at its launch, with commas between them.
+pub const BRIEFED_NOTES: &str = "CYBORGY_BRIEFED_NOTES";
+/// The address of a mirror of Hugging Face, as its own tools read it.
+pub const HF_ENDPOINT: &str = "HF_ENDPOINT";
 /// The API key of cybervisor's verifier. It is not passed to a pipeline's agents or scripts.
 pub const VERIFIER_KEY: &str = "CYBERVISOR_LLM_API_KEY";
 

@@ -73,8 +73,8 @@ fn build_command(
     command.envs(worker.credential_vars.iter().cloned());
     command.args(["run-as", "cybervisor"]).stdout(Stdio::null());
     match action {
-        RunAction::Undo => {
-            command.arg("undo").stdin(Stdio::null());
+        RunAction::Undo { is_undone } => {
+            command.args(["undo", &format!("--undone={is_undone}")]).stdin(Stdio::null());
         }
         RunAction::Resume { answer, budget } => {
             // Other users can read a command line, so the answer goes to stdin.

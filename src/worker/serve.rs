@@ -74,7 +74,7 @@ async fn register_and_work(
     run_state: &watch::Sender<RunState>,
     report: impl Fn(&WorkerReport) -> Result<()>,
 ) -> Result<Option<ReplacementWorker>> {
-    let credential_vars = [env::TOKEN, env::SECRET_KEY, env::DATABASE_URL]
+    let credential_vars = [env::TOKEN, env::SECRET_KEY]
         .into_iter()
         .filter_map(|name| Some((name, app.env.var_string(name)?)))
         .collect();

@@ -148,7 +148,7 @@ impl WorkerSettings {
             );
             return Err(Error::new(ErrorKind::Forbidden, message).hint(hint));
         }
-        if !resolved.exists() {
+        if !resolved.is_dir() {
             let message =
                 format!("the worker `{}` has no folder {}", self.info.name, path.display());
             return Err(Error::not_found(message).hint("check how its path is spelt"));

@@ -14,6 +14,7 @@ mod extensions;
 mod history;
 mod history_corpus;
 mod load;
+mod meaning;
 mod pages;
 mod pipeline;
 mod recall;
@@ -44,13 +45,12 @@ struct Target {
 fn main() -> ExitCode {
     rig::World::assert_offline();
 
-    // The search benchmarks need a data set, and are skipped unless the first argument names one.
-    let data_path = std::env::args_os().nth(1);
-    let measure_with_data = |measure: fn(&Path) -> Vec<Target>| match &data_path {
-        Some(path) => measure(Path::new(path)),
-        None => Vec::new(),
+    // The search benchmarks need data sets, and are skipped unless the arguments name some.
+    let data_paths: Vec<_> = std::env::args_os().skip(1).map(PathBuf::from).collect();
+    let with_first_data = |measure: fn(&Path) -> Vec<Target>| {
+        data_paths.first().map(|path| measure(path)).unwrap_or_default()
     };
-    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 13] = [
+    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 14] = [
         ("speed", &|| speed::measure(&peer_dir("CYBORGY_BENCH_CYBORGY"))),
         ("pipeline", &|| pipeline::measure(&peer_dir("CYBORGY_BENCH_CYBERVISOR")).into()),
         ("checkpoints", &checkpoints::measure),
@@ -59,8 +59,9 @@ fn main() -> ExitCode {
         ("worker", &worker::measure),
         ("warm", &warm::measure),
         ("extensions", &extensions::measure),
-        ("recall", &|| measure_with_data(recall::measure)),
-        ("recall_speed", &|| measure_with_data(recall_speed::measure)),
+        ("recall", &|| data_paths.iter().flat_map(|path| recall::measure(path)).collect()),
+        ("recall_speed", &|| with_first_data(recall_speed::measure)),
+        ("meaning", &|| with_first_data(meaning::measure)),
         ("load", &load::measure),
         ("pages", &pages::measure),
         ("scale", &scale::measure),

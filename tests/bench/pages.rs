@@ -8,7 +8,7 @@ use crate::timing::{medians, time_ms};
 /// The smallest store in which each page that is timed is full.
 const SMALL: StoreSize = StoreSize { sessions: 100, skills: 200, notes: 1000 };
 /// The largest slowdown that counts as flat.
-const MAX_SLOWDOWN: f64 = 1.5;
+const MAX_SLOWDOWN: f64 = 1.25;
 
 struct FilledStore {
     server: Server,
@@ -31,7 +31,7 @@ pub fn measure() -> Vec<Target> {
                 times[0],
                 times[1] / times[0]
             ),
-            target: "1.5×",
+            target: "1.25×",
             is_met: times[1] <= MAX_SLOWDOWN * times[0],
         });
     }

@@ -5,16 +5,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use rig::{Server, World};
+use rig::{McpClient, Server, World};
 use serde::Deserialize;
 use serde_json::json;
 use sqlx::{Connection, SqliteConnection};
 use tokio::runtime::Runtime;
 
 use crate::Target;
+use crate::timing::time_to_exit_ms;
 
-/// The lowest mean recall@10 that meets the target.
-const MIN_RECALL: f64 = 0.63;
+/// For each known data set: a part of its file's name, and the lowest mean recall@10 that meets the
+/// target by words alone and with the model. Any other set has to do as well as FTS5.
+const TARGETS: [(&str, [&str; 2]); 3] = [
+    ("locomo", ["0.641", "0.68"]),
+    ("hadoop", ["0.615", "0.66"]),
+    ("askubuntu", ["0.704", "0.82"]),
+];
 /// The most by which the mean recall@10 on PostgreSQL may differ from that on SQLite.
 const MAX_BACKEND_DIFFERENCE: f64 = 0.02;
 
@@ -55,71 +61,94 @@ pub fn load_collections(data_path: &Path) -> Vec<Collection> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-/// Measures the mean recall@10 on SQLite, on PostgreSQL and with FTS5.
+/// Measures the mean recall@10 on SQLite and PostgreSQL, with the model and without, and with FTS5.
 pub fn measure(data_path: &Path) -> Vec<Target> {
+    let collections = load_collections(data_path);
     let server = Server::start_on_postgres(&rig::new_database());
-    let mut sqlite_world = World::new();
+    let mut sqlite_world = World::with_local_store();
     let mut postgres_world = server.new_client("bench");
+    let sqlite_ids = store_all(&mut sqlite_world, &collections);
+    let postgres_ids = store_all(&mut postgres_world, &collections);
+    let fts5_recall = mean(&Vec::from_iter(collections.iter().flat_map(score_with_fts5)));
+    let name = data_path.file_stem().unwrap().to_str().unwrap();
+    let known = TARGETS.iter().find(|(part, _)| name.contains(part));
 
-    let mut sqlite_scores = Vec::new();
-    let mut postgres_scores = Vec::new();
-    let mut fts5_scores = Vec::new();
-    for (index, collection) in load_collections(data_path).into_iter().enumerate() {
-        // Each collection has its own workspace, so that a search sees only that collection.
-        let workspace = format!("collection-{index}");
-        sqlite_world.set_env("CYBORGY_WORKSPACE", &workspace);
-        sqlite_scores.extend(score_with_mcp(&sqlite_world, &collection));
-        postgres_world.set_env("CYBORGY_WORKSPACE", &workspace);
-        postgres_scores.extend(score_with_mcp(&postgres_world, &collection));
-        fts5_scores.extend(score_with_fts5(&collection));
-    }
-
-    let question_count = sqlite_scores.len();
-    let sqlite_recall = mean(&sqlite_scores);
-    let postgres_recall = mean(&postgres_scores);
-    let fts5_recall = mean(&fts5_scores);
-    vec![
-        Target {
-            description: format!("recall@10, {question_count} questions"),
-            result: format!("{sqlite_recall:.3}"),
+    let mut targets = Vec::new();
+    for (index, method) in ["by words", "with the model"].into_iter().enumerate() {
+        if index == 1 {
+            install_model(&sqlite_world);
+        }
+        let recall = score_all(&mut sqlite_world, &collections, &sqlite_ids);
+        let target = known.map(|(_, minimums)| minimums[index]);
+        let minimum = target.map_or(fts5_recall, |minimum| minimum.parse().unwrap());
+        targets.push(Target {
+            description: format!("recall@10 on `{name}`, {method}"),
+            result: format!("{recall:.3}"),
             compared_with: format!("FTS5, Porter, words ORed: {fts5_recall:.3}"),
-            target: "0.63",
-            is_met: sqlite_recall >= MIN_RECALL,
-        },
-        Target {
-            description: "recall@10 through a server on PostgreSQL".to_owned(),
-            result: format!("{postgres_recall:.3}"),
-            compared_with: format!("SQLite: {sqlite_recall:.3}"),
-            target: "within 0.02",
-            is_met: (sqlite_recall - postgres_recall).abs() <= MAX_BACKEND_DIFFERENCE,
-        },
-    ]
+            target: target.unwrap_or("no worse"),
+            is_met: (recall * 1000.0).round() / 1000.0 >= minimum,
+        });
+        if index == 0 {
+            let postgres_recall = score_all(&mut postgres_world, &collections, &postgres_ids);
+            targets.push(Target {
+                description: "The same through a server on PostgreSQL".to_owned(),
+                result: format!("{postgres_recall:.3}"),
+                compared_with: format!("SQLite: {recall:.3}"),
+                target: "within 0.02",
+                is_met: (recall - postgres_recall).abs() <= MAX_BACKEND_DIFFERENCE,
+            });
+        }
+    }
+    targets
+}
+
+/// Installs the model that `scripts/bench` has downloaded, which makes the vectors of all notes.
+pub fn install_model(world: &World) {
+    let mut command = world.command_line("cyborgy memory model install --from");
+    command.arg(crate::peer_dir("CYBORGY_TEST_MODEL"));
+    time_to_exit_ms(command);
 }
 
 fn mean(scores: &[f64]) -> f64 {
     scores.iter().sum::<f64>() / scores.len() as f64
 }
 
-/// Stores and searches the collection through the MCP server. Returns each question's recall@10.
-fn score_with_mcp(world: &World, collection: &Collection) -> Vec<f64> {
-    let mut mcp = world.connect_mcp();
+/// The id in the data of each stored note, by the note's id.
+type DataIds = BTreeMap<String, String>;
 
-    // Memories with the same text are stored as one note, which counts only as the first of them.
-    let mut data_ids_by_note_id = BTreeMap::new();
-    for memory in &collection.memories {
-        let note = mcp.call("remember", json!({"text": memory.text}));
-        data_ids_by_note_id.entry(note["id"].to_string()).or_insert(&memory.id);
+/// Connects to the MCP server of a collection's own workspace, so that it sees only that collection.
+fn connect(world: &mut World, collection_index: usize) -> McpClient {
+    world.set_env("CYBORGY_WORKSPACE", format!("collection-{collection_index}"));
+    world.connect_mcp()
+}
+
+fn store_all(world: &mut World, collections: &[Collection]) -> DataIds {
+    let mut data_ids = DataIds::new();
+    for (index, collection) in collections.iter().enumerate() {
+        let mut mcp = connect(world, index);
+        for memory in &collection.memories {
+            // Memories with the same text are stored as one note, which counts only as the first.
+            let note = mcp.call("remember", json!({"text": memory.text}));
+            data_ids.entry(note["id"].to_string()).or_insert(memory.id.clone());
+        }
     }
+    data_ids
+}
 
+/// Asks every question through the MCP server, and returns the mean recall@10.
+fn score_all(world: &mut World, collections: &[Collection], data_ids: &DataIds) -> f64 {
     let mut scores = Vec::new();
-    for question in &collection.questions {
-        let result = mcp.call("recall", json!({"query": question.query, "limit": 10}));
-        let notes = result["memories"].as_array().unwrap();
-        let found_ids =
-            notes.iter().map(|note| data_ids_by_note_id[&note["id"].to_string()].clone()).collect();
-        scores.push(question.recall(&found_ids));
+    for (index, collection) in collections.iter().enumerate() {
+        let mut mcp = connect(world, index);
+        for question in &collection.questions {
+            let result = mcp.call("recall", json!({"query": question.query, "limit": 10}));
+            let notes = result["memories"].as_array().unwrap();
+            let found_ids =
+                notes.iter().map(|note| data_ids[&note["id"].to_string()].clone()).collect();
+            scores.push(question.recall(&found_ids));
+        }
     }
-    scores
+    mean(&scores)
 }
 
 /// Indexes and searches the collection with FTS5. Returns each question's recall@10.

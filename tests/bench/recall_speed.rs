@@ -16,28 +16,19 @@ const NOTE_COUNT: usize = 100_000;
 pub fn measure(data_path: &Path) -> Vec<Target> {
     let collections = load_collections(data_path);
     let notes = generate_notes(&collections);
-    let notes_jsonl: String =
-        notes.iter().map(|text| json!({"text": text}).to_string() + "\n").collect();
 
     let server = Server::start_on_postgres(&rig::new_database());
     let local_world = World::with_local_store();
     let postgres_world = server.new_client("bench");
-    let mut local_mcp = import_and_connect(&local_world, &notes_jsonl);
-    let mut postgres_mcp = import_and_connect(&postgres_world, &notes_jsonl);
+    let mut local_mcp = import_and_connect(&local_world, &notes);
+    let mut postgres_mcp = import_and_connect(&postgres_world, &notes);
     let mut fts5 = Fts5::from_texts(&notes);
-
-    // Cyborgy drops stop words from a query, so the same words are dropped for FTS5.
-    let stop_words = std::fs::read_to_string(rig::repo_path("src/model/stop_words.txt")).unwrap();
-    let is_stop_word = |word: &str| {
-        stop_words.split_whitespace().any(|stop_word| word.eq_ignore_ascii_case(stop_word))
-    };
 
     let mut fts5_times = Vec::new();
     let mut local_times = Vec::new();
     let mut postgres_times = Vec::new();
     for question in collections.iter().flat_map(|collection| &collection.questions) {
-        let query_words = words(&question.query).filter(|word| !is_stop_word(word));
-        fts5_times.push(time_ms(|| fts5.search_top_ten(query_words)));
+        fts5_times.push(time_fts5_ms(&mut fts5, &question.query));
         local_times.push(time_recall_ms(&mut local_mcp, &question.query));
         postgres_times.push(time_recall_ms(&mut postgres_mcp, &question.query));
     }
@@ -50,7 +41,7 @@ pub fn measure(data_path: &Path) -> Vec<Target> {
 }
 
 /// Returns [`NOTE_COUNT`] texts, made by repeating the memories of the collections.
-fn generate_notes(collections: &[Collection]) -> Vec<String> {
+pub fn generate_notes(collections: &[Collection]) -> Vec<String> {
     let memories = collections.iter().flat_map(|collection| &collection.memories).cycle();
     // The number makes each copy distinct, because equal texts would be stored as one note.
     memories
@@ -61,13 +52,24 @@ fn generate_notes(collections: &[Collection]) -> Vec<String> {
 }
 
 /// Imports the notes into the world's store, and then connects to its MCP server.
-fn import_and_connect(world: &World, notes_jsonl: &str) -> McpClient {
-    world.write("notes.jsonl", notes_jsonl);
+pub fn import_and_connect(world: &World, notes: &[String]) -> McpClient {
+    let to_line = |text| json!({"text": text}).to_string() + "\n";
+    world.write("notes.jsonl", notes.iter().map(to_line).collect::<String>());
     world.run_ok("cyborgy memory import ../notes.jsonl");
     world.connect_mcp()
 }
 
-fn time_recall_ms(mcp: &mut McpClient, query: &str) -> f64 {
+/// Times a query without its stop words, as Cyborgy drops those too.
+pub fn time_fts5_ms(fts5: &mut Fts5, query: &str) -> f64 {
+    let stop_words = include_str!("../../src/model/stop_words.txt");
+    let is_kept = |word: &&str| {
+        !stop_words.split_whitespace().any(|stop_word| word.eq_ignore_ascii_case(stop_word))
+    };
+    let kept_words: Vec<_> = words(query).filter(is_kept).collect();
+    time_ms(|| fts5.search_top_ten(kept_words.into_iter()))
+}
+
+pub fn time_recall_ms(mcp: &mut McpClient, query: &str) -> f64 {
     let arguments = json!({"query": query, "limit": 10});
     time_ms(|| mcp.call("recall", arguments))
 }

@@ -132,6 +132,10 @@ fn requests(
             Limited,
             json!({"source": "a.md", "scope": "workspace", "current_digests": []}),
         ),
+        ("memory/recall-for-prompt", Limited, json!({"prompt": "anas secret"})),
+        ("model/status", Full, json!(null)),
+        ("model/update-vectors", Full, json!(null)),
+        ("model/delete-vectors", Owner, json!(null)),
         ("memory/recall", Limited, json!({"query": "anas secret", "limit": 10})),
         ("memory/list", Limited, json!({"forgotten": false, "unpinned": false})),
         ("memory/remember", Limited, json!({"note": new_note, "replaces": note_id})),
@@ -214,7 +218,11 @@ fn requests(
             Full,
             json!({"session": id, "worker": id, "folder": {"path": "."}, "needs_repository": false}),
         ),
-        ("sessions/control-run", Full, json!({"session": id, "seen_turns": 1, "action": "undo"})),
+        (
+            "sessions/control-run",
+            Full,
+            json!({"session": id, "seen_turns": 1, "action": {"undo": {"is_undone": true}}}),
+        ),
         (
             "sessions/record-undo",
             Limited,

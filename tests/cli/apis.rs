@@ -85,7 +85,7 @@ fn an_api_is_registered_found_and_called_and_its_key_never_shows() {
 
     let output = add_pets_api(&world, &api, "").assert_success();
     assert!(output.stderr.contains("left out TRACE /echo: a TRACE response would reveal"));
-    add_pets_api(&world, &api, "").assert_failure(1, "add `--force`");
+    add_pets_api(&world, &api, "").assert_failure(1, "`--force` replaces it");
     assert_eq!(world.connect_mcp().request("tools/list", json!({})), tools_before);
     assert_output!(world.run("cyborgy apis search pet"), @"
     exit status: 0
@@ -200,8 +200,8 @@ fn only_an_owner_registers_or_grants_and_another_key_opens_nothing() {
     let page_url = format!("{}/apis", server.url);
     let page = browser.send("GET", &page_url, "");
     let csrf_token = page.form_field("csrf_token");
-    let form = format!("csrf_token={csrf_token}&do=add&name=x&spec={api_url}/fetched");
-    assert_eq!(browser.send("POST", &page_url, &form).status, 403);
+    let form = format!("csrf_token={csrf_token}&name=x&spec={api_url}/fetched");
+    assert_eq!(browser.send("POST", &format!("{}/add-api", server.url), &form).status, 403);
     assert!(!api.take_requests().concat().contains("fetched"));
 
     let get_pet = r#"cyborgy apis call pets getPet '{"id": 1}'"#;

@@ -8,7 +8,9 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection};
 use sqlx::{AssertSqlSafe, Connection};
 
 /// The tables that are not exported, each with the reason.
-const LEFT_OUT: [(&str, &str); 20] = [
+const LEFT_OUT: [(&str, &str); 22] = [
+    ("search_vectors", "a vector is made again from its text"),
+    ("search_sketches", "so is its sketch"),
     ("retention", "a restored backup must not start to delete its old sessions"),
     ("notify_targets", "a copy must not notify, and a target is sealed with this store's key"),
     ("outbox", "a notification is about a turn of the original store"),

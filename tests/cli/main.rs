@@ -66,6 +66,7 @@ mod pipelines;
 mod probes;
 mod project_file;
 mod project_local;
+mod prompt_hook;
 mod queued_turns;
 mod roles;
 mod secrets;

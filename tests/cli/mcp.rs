@@ -108,6 +108,7 @@ fn an_agent_can_remember_recall_replace_and_forget_a_note() {
         "author": "owner",
         "agent": "codex",
         "created_at": found["memories"][0]["created_at"],
+        "age": "just now",
     });
     assert_eq!(found, json!({"memories": [expected_note]}));
 

@@ -38,10 +38,10 @@ fn list_shows_pinned_notes_first_and_then_the_newest() {
     assert_output!(world.run("cyborgy memory list"), @r"
     exit status: 0
     --- stdout
-    ID                DATE        BY     NOTE
-    [ID------------]  [DATE----]  owner  Deploy on Fridays [pinned, #ops]
-    [ID------------]  [DATE----]  owner  Two lines \u{1b}[31mred
-    [ID------------]  [DATE----]  owner  I like tabs [user]
+    ID                DATE        AGE       BY     NOTE
+    [ID------------]  [DATE----]  just now  owner  Deploy on Fridays [pinned, #ops]
+    [ID------------]  [DATE----]  just now  owner  Two lines \u{1b}[31mred
+    [ID------------]  [DATE----]  just now  owner  I like tabs [user]
     ");
 }
 
@@ -226,4 +226,30 @@ fn importing_a_file_again_does_not_bring_back_a_replaced_note() {
     world.run_ok(&format!("cyborgy memory add '- Use pnpm' --replaces {id}"));
     assert_eq!(world.run_json("cyborgy memory import AGENTS.md")[0]["new"], 0);
     assert_eq!(search(&world, "use"), ["- Use pnpm"]);
+}
+
+#[test]
+fn a_prefix_finds_its_word_and_its_id_and_a_close_note_is_pointed_out() {
+    let world = World::new();
+    let id = world
+        .run_ok("cyborgy memory add 'The kubernetes cluster for staging listens on port 6443'");
+    world.run_ok("cyborgy memory add 'kube is our alias for kubectl'");
+    let found = world.json_column("cyborgy memory search kube", "text");
+    assert!(found.len() == 2 && found[0].contains("alias"), "{found:?}");
+
+    let mut mcp = world.connect_mcp();
+    let stored = mcp.call(
+        "remember",
+        json!({"text": "The kubernetes cluster for staging listens on port 8443"}),
+    );
+    assert_eq!(stored["similar_note"]["id"], id);
+    assert!(
+        mcp.call("remember", json!({"text": "Staging has no backups"}))["similar_note"].is_null()
+    );
+    assert_eq!(mcp.call("recall", json!({"query": "backups"}))["memories"][0]["age"], "just now");
+
+    world
+        .run(&format!("cyborgy memory forget {}", &id[..4]))
+        .assert_failure(1, "give more of the id");
+    assert_eq!(world.run_json(&format!("cyborgy memory forget {}", &id[..13]))["id"], id);
 }

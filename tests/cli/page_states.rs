@@ -148,3 +148,25 @@ fn notes_are_paged_with_nothing_left_out() {
         assert!(seen.into_iter().eq(0..250), "{first_path}");
     }
 }
+
+#[test]
+fn a_prompt_is_refused_until_a_spent_budget_is_raised_far_enough() {
+    let server = Server::start();
+    let (world, browser) = add_member(&server, "ana");
+    world.install_pipeline_agent("say Done");
+    let _worker = world.start_worker("");
+    let id = world.run_ok("cyborgy sessions start --agent claude --max-tokens 5 Work");
+    world.run(&format!("cyborgy sessions send {id} --wait More"));
+    world.run(&format!("cyborgy sessions release {id}"));
+    world.wait_for_session(&id, |session| session["status"] == "idle");
+    let path = format!("/sessions/{id}");
+    let page = browser.page(&server, &path);
+    assert!(
+        page.contains("The budget is spent") && page.contains("<time class=\"local\""),
+        "{page}"
+    );
+    let send =
+        |cap| browser.post(&server, &path, &format!("do=send&prompt=LAST&max_tokens={cap}")).status;
+    assert_eq!(["", "6", "1k"].map(send), [409, 409, 303]);
+    assert!(rig::eventually(|| world.prompts().concat().contains("LAST")));
+}

@@ -67,6 +67,7 @@ const RESTRICTED_TEXTS: [(&str, &[&str], &str); 10] = [
             "store",
             "sys",
             "checkpoint",
+            "client",
         ],
         "the model does no I/O",
     ),

@@ -208,8 +208,11 @@ fn a_run_is_resumed_stopped_and_undone_from_its_page() {
         chromium.wait_for_text("#vitals", status);
         assert_eq!(world.read("app/README.md"), readme);
     }
+    // A worker that repeats a request does not reverse it.
+    world.run_ok("cybervisor undo --undone=false");
+    assert_eq!(world.read("app/README.md"), "An app.\nmore\n");
     // A page that is stale must not undo the run again.
-    let stale = json!({"session": id, "seen_turns": 3, "action": "undo"});
+    let stale = json!({"session": id, "seen_turns": 3, "action": {"undo": {"is_undone": true}}});
     assert_eq!(server.post_op(&token, "sessions/control-run", stale).status, 409);
 }
 

@@ -157,10 +157,14 @@ impl Conversation {
     /// `handover` goes in front of the prompt. It is the abridged history that a fresh conversation
     /// starts from, or an empty string. We write that text ourselves, so it does not count against
     /// the size limit of a prompt.
-    pub fn start_turn(&mut self, handover: String, prompt: &str) -> Result<()> {
+    pub fn start_turn(&mut self, handover: String, prompt: &str, notes: &str) -> Result<()> {
         limits::PROMPT_BYTES.check(prompt.len())?;
         self.last_activity_at = Instant::now();
-        self.turn = Some(Turn { unsent_prompt: Some(handover + prompt), ..Turn::default() });
+        let separator = if notes.is_empty() { "" } else { "\n\n" };
+        self.turn = Some(Turn {
+            unsent_prompt: Some(handover + prompt + separator + notes),
+            ..Turn::default()
+        });
         match &self.state {
             // The prompt is sent when the protocol reports that the agent is ready.
             AgentState::Starting { .. } => {}
@@ -499,7 +503,7 @@ mod tests {
                 Driver::KEEP_OUTCOME,
                 Secrets::default(),
             );
-            conversation.start_turn(String::new(), "hello").unwrap();
+            conversation.start_turn(String::new(), "hello", "").unwrap();
             let mut was_cancelled = false;
             for (index, message) in messages.iter().enumerate() {
                 if index == cancel_index {

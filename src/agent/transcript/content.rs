@@ -128,10 +128,10 @@ fn without_trailing_reminders(mut text: &str) -> &str {
     text
 }
 
-/// Removes the instructions and the handover that Cyborgy puts before a driven agent's prompt.
+/// Removes the instructions, the handover and the notes that Cyborgy puts around a prompt.
 fn without_cyborgys_text(text: &str) -> &str {
     let preface = split_leading_element(text, &["instructions"]);
     let own_preface = preface.filter(|(inner, _)| brief::is_own_prompt(inner));
     let text = own_preface.map_or(text, |(_, after)| after);
-    handover::strip_from_prompt(text)
+    brief::strip_prompt_notes(handover::strip_from_prompt(text))
 }

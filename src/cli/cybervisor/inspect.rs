@@ -34,6 +34,17 @@ pub struct StatusArgs {
 }
 
 #[derive(Debug, Args)]
+pub struct UndoArgs {
+    #[command(flatten)]
+    run: RunChoice,
+    /// Do nothing if the run is in this state already. A worker may have to repeat its request.
+    #[arg(long, hide = true)]
+    undone: Option<bool>,
+    #[command(flatten)]
+    format: OutputFormat,
+}
+
+#[derive(Debug, Args)]
 pub struct ReportArgs {
     #[command(flatten)]
     run: RunChoice,
@@ -101,15 +112,20 @@ pub async fn diff(args: DiffArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 }
 
 /// Takes a run's changes back, or brings them back if they have been taken back.
-pub async fn undo(args: StatusArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+pub async fn undo(args: UndoArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let run = args.run.find(app)?;
+    if let Some(wanted) = args.undone
+        && run.report().await?.is_undone == wanted
+    {
+        ui.status("That has been done already.");
+        return record_undo(&run).await;
+    }
     let result = run.undo().await?;
-    match tokio::time::timeout(RECORD_TIMEOUT, record_undo(&run)).await {
-        // The run may never have been recorded, or its session may have been removed.
-        Ok(Ok(()) | Err(Error { kind: ErrorKind::NotFound, .. })) => {}
-        Ok(Err(_)) | Err(_) => {
-            ui.warn("the store could not be told, so the run's page does not show this")
-        }
+    // The run may never have been recorded, or its session may have been removed.
+    if let Err(error) = record_undo(&run).await
+        && error.kind != ErrorKind::NotFound
+    {
+        ui.warn(format!("the run's page does not show this: {}", error.message));
     }
     ui.json_if_requested(args.format, &result)?;
     let UndoResult {
@@ -154,7 +170,8 @@ pub async fn undo(args: StatusArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         // Without the folder, the command would move the user's own branch, and not the run's.
         let folder = text::shell_quote(&folder.to_string_lossy());
         ui.warn(format!(
-            "commits are left as they are; to move the branch back to where the run began, run \
+            "commits are left as they are, so merging the branch still brings their changes; if all \
+             that `git log {commit:.12}..` lists are the run's, drop them with \
              `git -C {folder} reset {commit:.12}`"
         ));
     }
@@ -171,8 +188,11 @@ pub async fn undo(args: StatusArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 async fn record_undo(run: &StoredRun) -> Result<()> {
     let Some(session_key) = run.record.session_key.clone() else { return Ok(()) };
     let report = run.report().await?;
-    let handle = stored_run::run_handle(&run.app, &run.record, Some(&report))?;
-    run.app.call(RecordRunUndo { session_key, run: handle, report: report.to_markdown() }).await
+    let mut handle = stored_run::run_handle(&run.app, &run.record, Some(&report))?;
+    handle.is_resumable &= !run.is_superseded;
+    let request = RecordRunUndo { session_key, run: handle, report: report.to_markdown() };
+    let recorded = tokio::time::timeout(RECORD_TIMEOUT, run.app.call(request)).await;
+    recorded.unwrap_or_else(|_| Err(Error::failed("the store has not answered")))
 }
 
 /// Returns a report as text for a terminal.

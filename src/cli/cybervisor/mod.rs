@@ -68,7 +68,7 @@ enum Commands {
     /// Show what a run has changed, as a patch
     Diff(inspect::DiffArgs),
     /// Put the files that a run has changed back as they were; a second undo reverses that
-    Undo(inspect::StatusArgs),
+    Undo(inspect::UndoArgs),
     /// Write a pipeline and its guidance files into this folder
     Init(setup::InitArgs),
     /// Choose the agent for stages that name none

@@ -286,8 +286,14 @@ fn find_resumable_run(app: &AppContext, name: Option<&str>) -> Result<StoredRun>
     if name.is_some() {
         runs.insert(0, StoredRun::find(app, name)?);
     }
+    if runs.first().is_some_and(|run| run.is_superseded) {
+        return Err(Error::conflict(
+            "that run cannot be resumed, as a later run in its folder has taken its place",
+        )
+        .hint("start a new run with the same task"));
+    }
     let mut runs = runs.into_iter();
-    let is_resumable = |run: &StoredRun| run.record.is_resumable() && !run.is_superseded;
+    let is_resumable = |run: &StoredRun| run.record.is_resumable();
     if let Some(run) = runs.next().filter(is_resumable) {
         return Ok(run);
     }

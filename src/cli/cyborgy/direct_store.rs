@@ -46,7 +46,7 @@ impl DirectStoreArgs {
             return Ok(app.clone());
         }
         let database = resolve_database(self.database.clone(), app)?;
-        Ok(app.with_backend(Backend::local(database, &app.env)))
+        Ok(app.with_backend(Backend::local(database, &app.env, &app.dirs)))
     }
 
     /// Returns whether either option was given. `--database` implies `--direct`.

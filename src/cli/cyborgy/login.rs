@@ -161,7 +161,7 @@ async fn offer_to_copy_embedded_store(
         return Ok(());
     }
     let database = DatabaseLocation::Sqlite(store_path);
-    let embedded = server.with_backend(Backend::local(database, &server.env));
+    let embedded = server.with_backend(Backend::local(database, &server.env, &server.dirs));
     let record_counts = embedded.call(CountRecords).await?;
     if record_counts.is_empty() {
         return Ok(());

@@ -65,6 +65,7 @@ pub async fn run(args: ServeArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let settings = ServerSettings {
         listen: args.listen.unwrap_or(default_address),
         database: database.clone(),
+        models_dir: app.dirs.models_dir(),
         secret_key: SecretKey(app.env.var_string(env::SECRET_KEY)),
         public_url: args.public_url,
         tls: args.tls_cert.zip(args.tls_key),

@@ -35,9 +35,9 @@ impl Servers {
             Url::options().base_url(document_url.as_ref()).parse(&default_server).ok();
         let base_url = match chosen_url {
             Some(url) => Url::parse(url).map_err(|_| invalid("the base address is not a URL"))?,
-            None => {
-                default_url.clone().ok_or(invalid("the document does not give the API's host"))?
-            }
+            None => default_url.clone().ok_or(invalid(
+                "the document does not give the API's host, so it needs a base address",
+            ))?,
         };
         validate_base_url(&base_url)?;
         Ok(Self { base_url, default_url, document_url, is_operations_server })

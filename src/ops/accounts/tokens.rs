@@ -9,6 +9,7 @@ use sqlx::FromRow;
 use super::{TokenKind, issue_token, token_id};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::{self, AccessLevel, Principal, TokenGrant};
+use crate::model::ids;
 use crate::model::name::Name;
 use crate::model::time::UnixMicros;
 use crate::ops::secret::hash_secret;
@@ -211,12 +212,22 @@ impl Op for RevokeToken {
     async fn run(self, cx: &OpContext<'_>) -> Result<Token> {
         let mut db = cx.store.write().await?;
         let mut matching = list_unexpired(&mut db, cx).await?;
-        matching.retain(|token| token.id == self.token || token.name == self.token);
+        // A name wins, so that a token called `beef` is not mistaken for the start of an id.
+        let is_name = matching.iter().any(|token| token.name == self.token);
+        matching.retain(|token| {
+            if is_name {
+                token.name == self.token
+            } else {
+                ids::is_prefix_of(&self.token, &token.id)
+            }
+        });
 
         // These errors do not repeat what the user typed, because it may be the secret itself.
         if matching.len() > 1 {
-            return Err(Error::conflict("several of your tokens have that name")
-                .hint("give an id from `cyborgy tokens list`"));
+            return Err(Error::conflict(
+                "several of your tokens have that name, or an id that starts like that",
+            )
+            .hint("give an id from `cyborgy tokens list`"));
         }
         let Some(token) = matching.pop() else {
             return Err(Error::not_found("you have no token with that name or id")

@@ -75,7 +75,8 @@ impl Op for AddApi {
         if let Some(existing) = existing {
             if !force {
                 return Err(Error::conflict(format!("an API named `{name}` exists"))
-                    .hint("add `--force` to replace it"));
+                    .hint("choose another name, or say that it is to be replaced")
+                    .hint("`--force` replaces it"));
             }
             if api.sealed.is_none() {
                 api.inherit_credential(existing)?;

@@ -1,21 +1,26 @@
 //! Defines the operation that searches the operations of all APIs.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::read::{self, Api, OperationDetails};
 use super::{permission, table};
 use crate::error::Result;
 use crate::model::access::AccessLevel;
-use crate::model::limits;
 use crate::model::name::Name;
+use crate::model::{exact_words, limits};
 use crate::openapi::{self, OperationSummary};
 use crate::ops::effective_role::effective_role_name;
-use crate::ops::{Op, OpContext};
-use crate::store::{Db, search};
+use crate::ops::{Op, OpContext, meaning};
+use crate::store::Db;
+use crate::store::search::{self, Partition, Query};
 
 /// The number of operations that the search index proposes, of those that the caller may call, and
 /// again of the others.
 const CANDIDATE_COUNT: u32 = 150;
+/// What a cosine of 1 adds to an operation's score, where the best match by words has 1.
+const MEANING_WEIGHT: f64 = 0.5;
 /// The size of one result as JSON. The most deeply nested inputs are left out first.
 const MAX_RESULT_BYTES: usize = 3500;
 
@@ -42,6 +47,8 @@ struct Candidate {
     api: String,
     operation: OperationSummary,
     is_permitted: bool,
+    /// The cosine with the query, if the two have vectors.
+    cosine: Option<f64>,
 }
 
 impl Op for SearchApis {
@@ -59,7 +66,11 @@ impl Op for SearchApis {
             let chosen = table::get(&mut db, name).await?;
             apis.retain(|api| api.name == chosen.name);
         }
-        let ranked = self.rank(&mut db, &apis).await?;
+        drop(db);
+        let partitions = [true, false].map(|is_permitted| partitions_of(&apis, is_permitted));
+        let query = meaning::prepare_query(cx.store, &partitions.concat(), &self.query).await?;
+        let mut db = cx.store.read().await?;
+        let ranked = self.rank(&mut db, &apis, query).await?;
 
         let note = ranked.first().filter(|best| !best.is_permitted).map(|best| {
             let OperationSummary { id, method, path, .. } = &best.operation;
@@ -83,27 +94,39 @@ impl Op for SearchApis {
 
 impl SearchApis {
     /// Returns the operations that match, whether or not the caller may call them, the best first.
-    async fn rank(&self, db: &mut Db, apis: &[Api]) -> Result<Vec<Candidate>> {
-        let query = openapi::expand_query(&self.query);
+    async fn rank(&self, db: &mut Db, apis: &[Api], query: Query<'_>) -> Result<Vec<Candidate>> {
+        let query = Query { text: &openapi::expand_query(&self.query), ..query };
         let mut candidates = Vec::new();
         for is_permitted in [true, false] {
-            let mut partitions = Vec::new();
-            for (api, is_safe) in apis.iter().flat_map(|api| [(api, true), (api, false)]) {
-                if api.allows.permits(is_safe) == is_permitted {
-                    partitions.push(table::search_partition(&api.name, is_safe));
-                }
-            }
             let count = CANDIDATE_COUNT.max(self.limit);
-            let document_ids = search::rank(db, &partitions, &query, count).await?;
+            let found = search::rank(db, &partitions_of(apis, is_permitted), &query, count).await?;
+            let cosines: BTreeMap<_, _> =
+                found.into_iter().map(|one| (one.id, one.cosine)).collect();
+            let document_ids: Vec<_> = cosines.keys().cloned().collect();
             for (api, operation) in table::load_summaries(db, &document_ids).await? {
-                candidates.push(Candidate { api, operation, is_permitted });
+                let cosine = cosines.get(&format!("{api} {}", operation.id)).copied().flatten();
+                candidates.push(Candidate { api, operation, is_permitted, cosine });
             }
         }
 
         let summaries: Vec<_> = candidates.iter().map(|one| (&*one.api, &one.operation)).collect();
-        let scores = openapi::score_operations(&self.query, &summaries);
-        let scored = scores.into_iter().zip(candidates);
-        let mut scored: Vec<_> = scored.filter_map(|(score, one)| Some((score?, one))).collect();
+        let word_scores = openapi::score_operations(&self.query, &summaries);
+        let best_word_score = word_scores
+            .iter()
+            .flatten()
+            .fold(f64::MIN_POSITIVE, |best, score| best.max(score.abs()));
+        let best_cosine = candidates.iter().filter_map(|one| one.cosine).fold(0.0, f64::max);
+        // An operation's id or path has to be found as it is written.
+        let has_identifier = exact_words::identifiers(&self.query).next().is_some();
+        let mut scored = Vec::new();
+        for (word_score, candidate) in word_scores.into_iter().zip(candidates) {
+            let cosine = candidate.cosine.filter(|_| !has_identifier);
+            if word_score.is_some() || cosine.is_some() {
+                let word_share = word_score.unwrap_or_default() / best_word_score;
+                let nearness = cosine.unwrap_or(best_cosine * word_share);
+                scored.push((word_share + MEANING_WEIGHT * nearness, candidate));
+            }
+        }
         let tie_breaker = |one: &Candidate| {
             (!one.is_permitted, one.operation.path.len(), one.operation.id.clone(), one.api.clone())
         };
@@ -112,4 +135,11 @@ impl SearchApis {
         });
         Ok(scored.into_iter().map(|(_, candidate)| candidate).collect())
     }
+}
+
+/// Returns the partitions with the operations that the caller may call, or those with the others.
+fn partitions_of(apis: &[Api], is_permitted: bool) -> Vec<Partition> {
+    let halves = apis.iter().flat_map(|api| [(api, true), (api, false)]);
+    let chosen = halves.filter(|(api, is_safe)| api.allows.permits(*is_safe) == is_permitted);
+    chosen.map(|(api, is_safe)| table::search_partition(&api.name, is_safe)).collect()
 }

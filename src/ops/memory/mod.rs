@@ -3,6 +3,7 @@
 //! A memory's scope is either one workspace or `user`, which covers all of the user's workspaces.
 
 mod import;
+mod recall;
 mod restore;
 mod table;
 
@@ -13,6 +14,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use self::import::{ForgetRemovedNotes, RememberAll};
+pub use self::recall::{Recall, RecallForPrompt};
 pub(super) use self::restore::restore_from_dump;
 pub(super) use self::table::{MemoryRow, has_expired, list, move_workspace, purge_expired};
 use super::{ERASE_TIMEOUT, Op, OpContext, now_micros, tombstones};
@@ -23,7 +25,7 @@ use crate::model::mask::Secrets;
 use crate::model::memory::{Memory, MemoryScope, NewNote};
 use crate::model::time::UnixMicros;
 use crate::model::{limits, text};
-use crate::store::{Db, EraseMode, search};
+use crate::store::{Db, EraseMode};
 use crate::sys;
 
 /// The number of hex digits at the start of a memory's id, which hold its creation time.
@@ -51,6 +53,8 @@ pub struct RememberOutcome {
     /// Whether the memory was created. It is `false` if a memory with the same text already
     /// existed.
     pub is_new: bool,
+    /// Another memory that says nearly the same, and that this one may be meant to replace.
+    pub similar: Option<Memory>,
 }
 
 impl Op for Remember {
@@ -70,7 +74,8 @@ impl Op for Remember {
         let note = prepare_note(self.note, cx)?;
         let mut db = cx.store.write().await?;
         table::purge_expired(&mut db).await?;
-        let outcome = match self.replaces {
+        let is_replacement = self.replaces.is_some();
+        let mut outcome = match self.replaces {
             Some(old_id) => replace(&mut db, cx, &old_id, note).await?,
             None => {
                 let memory = new_memory(note, cx, now_micros())?;
@@ -78,6 +83,10 @@ impl Op for Remember {
             }
         };
         db.commit().await?;
+        if outcome.is_new && !is_replacement {
+            // The note is stored, so a failure here must not be reported as a failure of that.
+            outcome.similar = recall::find_similar(cx, &outcome.memory).await.unwrap_or_default();
+        }
         Ok(outcome)
     }
 }
@@ -147,10 +156,10 @@ async fn insert_or_merge(
     memory: Memory,
 ) -> Result<RememberOutcome> {
     if let Some(merged) = table::merge_into_duplicate(db, cx, &memory).await? {
-        return Ok(RememberOutcome { memory: merged, is_new: false });
+        return Ok(RememberOutcome { memory: merged, is_new: false, similar: None });
     }
     table::insert(db, cx, std::slice::from_ref(&memory)).await?;
-    Ok(RememberOutcome { memory, is_new: true })
+    Ok(RememberOutcome { memory, is_new: true, similar: None })
 }
 
 /// Stores `note` as the replacement of the memory `old_id`, and forgets that memory.
@@ -186,35 +195,6 @@ async fn replace(
         table::save(db, cx, &old).await?;
     }
     Ok(outcome)
-}
-
-/// An operation that searches the memories of the caller's workspace and of the `user` scope. The
-/// best match comes first.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Recall {
-    pub query: String,
-    pub limit: u32,
-}
-
-impl Op for Recall {
-    const NAME: &'static str = "memory/recall";
-    const ACCESS: AccessLevel = AccessLevel::Workspace;
-    type Output = Vec<Memory>;
-
-    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Memory>> {
-        limits::SEARCH_RESULTS.check(self.limit as usize)?;
-        let mut db = cx.store.read().await?;
-        let partitions = table::searchable_partitions(&mut db, cx).await?;
-        let ranked_ids = search::rank(&mut db, &partitions, &self.query, self.limit).await?;
-
-        let mut memories = Vec::new();
-        for id in ranked_ids {
-            if let Some(memory) = table::find(&mut db, cx, &id).await? {
-                memories.push(memory);
-            }
-        }
-        Ok(memories)
-    }
 }
 
 /// An operation that lists memories. The pinned ones come first, and each group is newest first.

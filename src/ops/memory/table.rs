@@ -12,7 +12,7 @@ use sqlx::{Any, FromRow, Row};
 
 use super::ListMemories;
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::ids::NoteId;
+use crate::model::ids::{self, NoteId};
 use crate::model::memory::{Memory, MemoryScope, RESTORE_WINDOW};
 use crate::model::time::UnixMicros;
 use crate::model::{limits, text};
@@ -85,12 +85,10 @@ async fn fetch_memories(
 /// Returns the memory with this id for the caller to change. Fails if the caller cannot see such a
 /// memory, or is not its author.
 ///
-/// The id may be as a user typed it: its case and any surrounding whitespace are ignored.
+/// The id may be as a user typed it: its start is enough, and its case and any surrounding
+/// whitespace are ignored.
 pub async fn get_owned(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Memory> {
-    // PostgreSQL rejects NUL in text, so each NUL becomes a space. No id contains a space, so the
-    // lookup then finds nothing.
-    let normalized_id = id.trim().to_lowercase().replace('\0', " ");
-    let Some(memory) = find(db, cx, &normalized_id).await? else {
+    let Some(memory) = find(db, cx, id).await? else {
         let shown_id = text::truncate(id, MAX_SHOWN_ID_CHARS);
         return Err(Error::not_found(format!("no memory here has the id `{shown_id}`"))
             .hint("search for the note to get its id"));
@@ -104,25 +102,27 @@ pub async fn get_owned(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Memo
     Ok(memory)
 }
 
-/// Returns the memory with this id, if the caller can see it.
+/// Returns the memory whose id starts with `id`, if the caller can see it.
 ///
 /// Callers see their own memories, including forgotten ones that can still be restored. Of another
 /// user's memories they see only the current ones, and only if that user shares the workspace.
 pub async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Memory>> {
+    let Some((first_id, end_id)) = ids::prefix_range(id) else { return Ok(None) };
     let query = sqlx::query_as(
-        "SELECT * FROM memories WHERE id = $1 AND CASE
+        "SELECT * FROM memories WHERE id >= $1 AND id < $6 AND CASE
              WHEN owner = $2
              THEN workspace IN ($3, $5) AND (forgotten_at IS NULL OR forgotten_at >= $4)
              ELSE workspace = $3 AND forgotten_at IS NULL
                  AND owner IN (SELECT owner FROM shared_workspaces WHERE workspace = $3)
-         END",
+         END LIMIT 2",
     )
-    .bind(id)
+    .bind(first_id)
     .bind(cx.user)
     .bind(cx.workspace())
     .bind(restore_cutoff())
-    .bind(readable_workspace(cx, MemoryScope::User));
-    Ok(fetch_memories(db, query).await?.pop())
+    .bind(readable_workspace(cx, MemoryScope::User))
+    .bind(end_id);
+    ids::only_match(fetch_memories(db, query).await?, "notes")
 }
 
 /// Returns the search partitions that the caller may search: their own for each scope, and one for

@@ -39,8 +39,14 @@ pub enum MaintenanceTask {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RunAction {
-    Resume { answer: String, budget: Budget },
-    Undo,
+    Resume {
+        answer: String,
+        budget: Budget,
+    },
+    /// Take the run's changes back if `is_undone`, and otherwise bring them back.
+    Undo {
+        is_undone: bool,
+    },
 }
 
 /// The kinds of [`MaintenanceTask`].

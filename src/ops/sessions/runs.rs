@@ -101,9 +101,7 @@ impl Op for RecordRunUndo {
         if txn.session.kind != SessionKind::Pipeline {
             return Err(Error::conflict("that session is not a pipeline run"));
         }
-        // The undo has had the run's lock, so a run that still has the lease was killed.
-        txn.turns.revoke_lease();
-        txn.end_abandoned_turns()?;
+        txn.ensure_not_busy()?;
         let outcome = txn.session.outcome.clone().unwrap_or(TurnOutcome::Interrupted);
         // An undo is no news to the user who has asked for it, and so sends no notification.
         txn.session.status = SessionStatus::Ended;

@@ -72,12 +72,14 @@ impl Op for SearchSkills {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Skill>> {
         limits::SEARCH_RESULTS.check(self.limit as usize)?;
+        let partitions = [Partition::skills()];
+        let query = super::meaning::prepare_query(cx.store, &partitions, &self.query).await?;
         let mut db = cx.store.read().await?;
         // An agent may use only some of the skills, and the best of those can be anywhere in the
         // ranking. So for an agent, every match is ranked before the list is filtered.
         let rank_limit = if self.for_agent { u32::MAX } else { self.limit };
-        let mut ranked_names =
-            search::rank(&mut db, &[search_partition()], &self.query, rank_limit).await?;
+        let ranked = search::rank(&mut db, &partitions, &query, rank_limit).await?;
+        let mut ranked_names: Vec<_> = ranked.into_iter().map(|found| found.id).collect();
         if self.for_agent {
             let role = effective_role_name(&mut db, cx).await?;
             let enabled_skills = enabled::list(&mut db, cx, role.as_ref()).await?;
@@ -277,7 +279,7 @@ impl Op for RemoveSkill {
         sqlx::query("DELETE FROM blobs WHERE digest NOT IN (SELECT digest FROM skill_files)")
             .execute(&mut *db)
             .await?;
-        search::remove(&mut db, search_partition(), name).await?;
+        search::remove(&mut db, Partition::skills(), name).await?;
         db.commit().await?;
         cx.store.erase_deleted(EraseMode::Quick).await
     }
@@ -379,9 +381,4 @@ async fn find(db: &mut Db, name: &Name) -> Result<Option<SkillRow>> {
     let sql = format!("{SELECT_SKILL_ROWS_SQL} WHERE name = $1");
     let row = sqlx::query_as(AssertSqlSafe(sql)).bind(name.as_str()).fetch_optional(db).await?;
     Ok(row)
-}
-
-/// Returns the partition of the search index that holds all skills.
-fn search_partition() -> Partition {
-    Partition::from_key_parts(&["skills"])
 }

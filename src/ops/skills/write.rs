@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{find, search_partition};
+use super::find;
 use crate::error::Result;
 use crate::model::name::Name;
 use crate::model::skill::SkillFiles;
@@ -11,6 +11,7 @@ use crate::model::skill_md::SkillMd;
 use crate::model::source::SkillSource;
 use crate::model::time::UnixMicros;
 use crate::model::{chunks, text};
+use crate::store::search::Partition;
 use crate::store::{Db, search};
 
 /// Makes `version` the current version of a skill, and updates the search index. Creates the skill
@@ -36,10 +37,10 @@ pub async fn make_current(
     .execute(&mut *db)
     .await?;
 
-    search::remove(db, search_partition(), name.as_str()).await?;
+    search::remove(db, Partition::skills(), name.as_str()).await?;
     // The name is indexed twice, so that a match in it ranks above a match in the description.
     let indexed_text = format!("{name} {name} {}", skill_md.description);
-    search::add(db, search_partition(), vec![(name.to_string(), indexed_text)]).await
+    search::add(db, Partition::skills(), vec![(name.to_string(), indexed_text)]).await
 }
 
 /// Adds a version and its files to a skill's history. Returns `false`, and changes nothing, if the

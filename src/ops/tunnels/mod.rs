@@ -17,7 +17,7 @@ use super::{Op, OpContext, secret};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::event::Event;
-use crate::model::ids::{LeaseKey, SessionId, TunnelId};
+use crate::model::ids::{self, LeaseKey, SessionId, TunnelId};
 use crate::model::limits;
 use crate::model::time::UnixMicros;
 use crate::store::Db;
@@ -196,9 +196,12 @@ impl Op for CloseTunnel {
             Error::not_found("you have no such tunnel open")
                 .hint("run `cyborgy tunnel list` to see yours")
         };
-        let id: TunnelId = self.id.parse().map_err(|_| not_found_error())?;
-
+        let (first_id, end_id) = ids::prefix_range(&self.id).ok_or_else(not_found_error)?;
         let mut db = cx.store.write().await?;
+        let sql = "SELECT id FROM tunnels WHERE owner = $1 AND id >= $2 AND id < $3 LIMIT 2";
+        let query = sqlx::query_scalar(sql).bind(cx.user).bind(first_id).bind(end_id);
+        let found = query.fetch_all(&mut *db).await?;
+        let id: TunnelId = ids::only_match(found, "tunnels")?.ok_or_else(not_found_error)?;
         // Without a key the digest is empty, and the statement then accepts any key.
         let key_digest = self.key.as_deref().map(secret::hash_secret).unwrap_or_default();
         let deleted =

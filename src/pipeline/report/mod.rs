@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 pub use self::document::{Block, Detail};
+use super::graph::outcome::RunOutcome;
 use crate::checkpoint::{Change, ChangeKind};
 use crate::model::budget::Budget;
 use crate::model::mask::Secrets;
@@ -157,6 +158,12 @@ impl Report {
                 *step = step.replace(&command, &format!("{command}{option}"));
             }
         }
+    }
+
+    /// Returns whether the run has changed a file, or was interrupted before that could be told.
+    pub fn may_have_changed_files(&self) -> bool {
+        self.has_changed_files()
+            || (self.changed_files.is_none() && self.ending == RunOutcome::Interrupted.name())
     }
 
     pub fn has_changed_files(&self) -> bool {

@@ -157,7 +157,11 @@ fn turn_outcome(outcome: &RunOutcome) -> TurnOutcome {
         RunOutcome::Paused(next_stage) => TurnOutcome::Paused { next_stage: next_stage.clone() },
         RunOutcome::Unresolved(_) => TurnOutcome::Unresolved { reason },
         RunOutcome::Failed(_) => TurnOutcome::failed(&reason),
-        RunOutcome::OverBudget(_) => TurnOutcome::OverBudget { reason },
+        RunOutcome::OverBudget(_) => {
+            // The outcome itself says that the budget is spent, and needs only the amounts.
+            let amounts = reason.rsplit(": ").next().unwrap_or_default();
+            TurnOutcome::OverBudget { reason: amounts.to_owned() }
+        }
         RunOutcome::UsageLimited(_) => TurnOutcome::UsageLimited { reason, resets_at: None },
         RunOutcome::Interrupted => TurnOutcome::Cancelled,
     }

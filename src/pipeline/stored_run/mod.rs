@@ -16,8 +16,8 @@ use super::run_dir::{self, RunDir, journal};
 use crate::checkpoint::{CaptureOptions, Checkpoint, CheckpointStore, FilePath, PatchFormat};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
-use crate::model::limits;
 use crate::model::run_handle::RunHandle;
+use crate::model::{ids, limits};
 use crate::sandbox;
 use crate::sys::{caller, fs};
 
@@ -80,7 +80,7 @@ pub fn run_handle(
         device: caller::device_id(&app.dirs)?,
         folder: folder.to_string_lossy().into_owned(),
         is_resumable: report.is_none() || record.is_resumable(),
-        has_changes: report.is_none_or(Report::has_changed_files),
+        has_changes: report.is_none_or(Report::may_have_changed_files),
         is_undone: report.is_some_and(|report| report.is_undone),
     })
 }
@@ -134,10 +134,10 @@ impl StoredRun {
             return runs.next().ok_or_else(|| no_run_error(app));
         };
         let has_name = |run: &Self| {
-            run.record.id == name
+            ids::is_prefix_of(name, &run.record.id)
                 || run.record.worktree.as_ref().is_some_and(|worktree| worktree.branch == name)
         };
-        if let Some(run) = runs.find(has_name) {
+        if let Some(run) = ids::only_match(runs.filter(has_name).collect(), "runs")? {
             return Ok(run);
         }
         if record::is_run_id(name)

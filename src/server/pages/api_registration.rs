@@ -25,7 +25,7 @@ pub async fn add(form: &VerifiedForm) -> Result<Markup> {
         (None, document) if !document.is_empty() => registration.load_text(document).await?,
         _ => {
             return Err(Error::usage("an API needs one OpenAPI document")
-                .hint("give either its address or its file"));
+                .hint("give either its address, or a file that is not empty"));
         }
     };
     let operation_count = text::plural(ApiOperation::count_callable(&add.operations), "operation");

@@ -21,7 +21,7 @@ const BOTTOM_TOLERANCE_PX = 120;
 /** The number of hexadecimal digits in an idempotency key. */
 const IDEMPOTENCY_KEY_DIGITS = 16;
 /** The attributes that the user or this script controls, and that an update must not change. */
-const CLIENT_STATE_ATTRIBUTES = ["open", "inert"];
+const CLIENT_STATE_ATTRIBUTES = ["open", "inert", "aria-busy"];
 const PAGE_TITLE = document.title;
 
 /** @param {string} html */

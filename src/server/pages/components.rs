@@ -5,12 +5,8 @@ use maud::{Markup, html};
 use strum::IntoStaticStr;
 
 use crate::error::Error;
-use crate::model::text;
 use crate::model::workspace_id::local_folder;
-
-const SECONDS_PER_MINUTE: i64 = 60;
-const SECONDS_PER_HOUR: i64 = 60 * SECONDS_PER_MINUTE;
-const SECONDS_PER_DAY: i64 = 24 * SECONDS_PER_HOUR;
+use crate::model::{age, text};
 
 /// The percentage from which a progress bar has the colour of [`Tone::Warning`].
 const WARNING_PERCENT: f64 = 70.0;
@@ -107,27 +103,9 @@ pub fn render_inline_code(text: &str) -> Markup {
 /// Renders a time relative to now, such as `5 min ago` or `in 3 h`, with the exact time as its
 /// tooltip.
 pub fn relative_time(time: Timestamp) -> Markup {
-    let seconds_ago = Timestamp::now().duration_since(time).as_secs();
-    let label = match approximate_duration(seconds_ago.abs()) {
-        None => "just now".to_owned(),
-        Some(duration) if seconds_ago > 0 => format!("{duration} ago"),
-        Some(duration) => format!("in {duration}"),
-    };
+    let label = age::describe(time);
     html! {
         time datetime=(time.strftime("%FT%TZ")) title=(text::format_time(time)) { (label) }
-    }
-}
-
-/// Formats a duration in whole minutes, hours or days. Returns `None` if it is under a minute.
-fn approximate_duration(seconds: i64) -> Option<String> {
-    if seconds < SECONDS_PER_MINUTE {
-        None
-    } else if seconds < SECONDS_PER_HOUR {
-        Some(format!("{} min", seconds / SECONDS_PER_MINUTE))
-    } else if seconds < 2 * SECONDS_PER_DAY {
-        Some(format!("{} h", seconds / SECONDS_PER_HOUR))
-    } else {
-        Some(format!("{} days", seconds / SECONDS_PER_DAY))
     }
 }
 

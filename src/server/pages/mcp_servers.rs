@@ -35,7 +35,13 @@ pub async fn add(form: &VerifiedForm, id: &str) -> Result<()> {
     if target.starts_with("http://") || target.starts_with("https://") {
         url = Some(target);
     } else {
-        command_line = shlex::split(&target)
+        let program = target.split_whitespace().next().unwrap_or_default();
+        if program.contains(['=', ':', '{']) {
+            return Err(Error::invalid("that is neither an address nor a command")
+                .hint("start an address with https://, and a command with its program; variables have a field of their own"));
+        }
+        // A phone's keyboard turns quotes into curly ones.
+        command_line = shlex::split(&target.replace(['“', '”'], "\"").replace(['‘', '’'], "'"))
             .ok_or_else(|| Error::invalid("a quote in the command is not closed"))?;
     }
     let definition =

@@ -78,6 +78,12 @@ pub async fn list(user: BrowserUser, Query(mut query): Query<MemoryQuery>) -> Pa
             ..ListMemories::default()
         };
         Page::new(user.call_in_workspace(&query.workspace, list_notes).await?, 0)
+    } else if query.forgotten {
+        // Forgotten notes are not in the search index.
+        let list_notes = ListMemories { forgotten: true, ..ListMemories::default() };
+        let mut notes = user.call_in_workspace(&query.workspace, list_notes).await?;
+        notes.retain(|note| note.text.to_lowercase().contains(&search_words.to_lowercase()));
+        Page::from_whole_list(notes, query.page)
     } else {
         let needed = paging::items_before(query.page).saturating_add(paging::READ_LIMIT);
         let limit = needed.min(limits::SEARCH_RESULTS.max as u32);
@@ -112,9 +118,9 @@ pub async fn list(user: BrowserUser, Query(mut query): Query<MemoryQuery>) -> Pa
                 @if search_words.is_empty() {
                     (list_links(&query, &page))
                 } @else {
-                    (page.links("/memory", &[("workspace", &query.workspace), ("q", &query.q)]))
+                    (page.links("/memory", &[("workspace", &query.workspace), ("q", &query.q), ("forgotten", &query.forgotten.to_string())]))
                 }
-            } @else if query.forgotten {
+            } @else if query.forgotten && search_words.is_empty() {
                 (empty_state("No forgotten notes", "A forgotten note stays here for 30 days.", &[]))
             } @else if search_words.is_empty() {
                 (empty_state(
@@ -125,7 +131,7 @@ pub async fn list(user: BrowserUser, Query(mut query): Query<MemoryQuery>) -> Pa
             } @else {
                 (empty_state(
                     "Nothing matches",
-                    "Search matches words, not meaning. Try others.",
+                    "Try other words.",
                     &[],
                 ))
             }
@@ -205,6 +211,7 @@ fn search_form(workspaces: &[String], query: &MemoryQuery) -> Markup {
                     }
                 }
             }
+            @if query.forgotten { input type="hidden" name="forgotten" value="true"; }
             (search_box("Search the notes", &query.q))
         }
     }

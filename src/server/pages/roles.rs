@@ -80,22 +80,17 @@ pub async fn show(user: BrowserUser, Path(name): Path<String>) -> PageResult<Mar
     skills.sort_by_key(|skill| !role.skills.contains(&skill.name));
     let apis = user.call(ListApis).await?;
     let (projects, servers, tokens) = user.call(CountRoleUses { name: role.name.clone() }).await?;
-    let counts = [
-        (projects as usize, "project"),
-        (tokens as usize, "token"),
-        (servers as usize, "MCP server"),
-        (role.apis.len(), "API"),
-    ];
-    let users: Vec<_> = counts
-        .into_iter()
-        .filter(|(count, _)| *count > 0)
-        .map(|(count, noun)| text::plural(count, noun))
-        .collect();
-    let uses = if users.is_empty() {
-        "Nothing uses it yet.".to_owned()
-    } else {
-        format!("It is used by {}.", users.join(", "))
+    let list = |counts: [(usize, &str); 2]| {
+        let present = counts.into_iter().filter(|(count, _)| *count > 0);
+        Vec::from_iter(present.map(|(count, noun)| text::plural(count, noun))).join(" and ")
     };
+    let users = list([(projects as usize, "project"), (tokens as usize, "token")]);
+    let parts = list([(servers as usize, "MCP server"), (role.apis.len(), "API")]);
+    let mut uses =
+        format!("It is used by {}.", if users.is_empty() { "nothing yet" } else { &users });
+    if !parts.is_empty() {
+        uses += &format!(" It has {parts}.");
+    }
     let subtitle = format!(
         "Last changed by {}. {uses} Assign it on a project's page.",
         role.author.as_deref().unwrap_or_default(),

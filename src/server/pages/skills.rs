@@ -46,7 +46,7 @@ pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResu
             @if skills.is_empty() && !search_words.is_empty() {
                 (empty_state(
                     "Nothing matches",
-                    "Search matches words, not meaning. Try others.",
+                    "Try other words.",
                     &[],
                 ))
             } @else if skills.is_empty() {

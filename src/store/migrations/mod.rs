@@ -14,7 +14,7 @@ use super::{Db, Dialect};
 use crate::error::{Error, Result};
 
 /// The format to which this release migrates a store, which is the version of its last migration.
-pub const STORE_FORMAT: usize = 6;
+pub const STORE_FORMAT: usize = 7;
 
 /// All migrations in order, starting at version 1. Never change a migration that has been released;
 /// add another instead.
@@ -32,6 +32,7 @@ const MIGRATIONS: [&[Step]; STORE_FORMAT] = [
         Step::Rust(|db| Box::pin(operation_columns::fill(db))),
     ],
     &[Step::Sql(include_str!("006-steering.sql"))],
+    &[Step::Sql(include_str!("007-vectors.sql"))],
 ];
 
 /// The statement that creates the table that lists the applied migrations.

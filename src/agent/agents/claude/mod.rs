@@ -13,6 +13,7 @@ use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::{NativeConfig, build_other_mcp_entry};
 use crate::agent::options::{DriverOptions, ThinkingLevel};
 use crate::agent::probe::{Framing, Probe, array_items};
+use crate::agent::prompt_hook;
 use crate::agent::protocol::StreamJson;
 use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
@@ -128,9 +129,15 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
 
     let mcp_config =
         json!({"mcpServers": launch.mcp_entries(build_mcp_entry, build_other_mcp_entry)});
-    let files = SkillFiles::default()
+    let mut files = SkillFiles::default()
         .with_file("prompt.md", prompt)
         .with_file("mcp.json", mcp_config.to_string());
+    if let Some(hook) = &launch.prompt_hook {
+        files = prompt_hook::add_plugin(
+            files,
+            &hook.config("UserPromptSubmit", prompt_hook::TIMEOUT_SECONDS),
+        );
+    }
     let overlay = (launch.publish_overlay)(files)?;
     let overlay = fs::path_to_str(&overlay)?;
     let allowed_tools = allowed_tools(launch)?;
@@ -143,6 +150,7 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
         format!("{PROMPT_FILE_FLAG}={overlay}/prompt.md"),
         format!("--allowedTools={}", allowed_tools.join(",")),
     ];
+    extra_args.extend(launch.prompt_hook.as_ref().map(|_| format!("--plugin-dir={overlay}")));
     // By default a resumed conversation keeps its first system prompt, and so would miss the role.
     let is_resuming =
         args.has_any(&["--continue", "--resume", "--from-pr"]) || args.has_short_flag(&['c', 'r']);

@@ -4,11 +4,14 @@ mod config;
 mod probes;
 mod transcript;
 
+use serde_json::json;
+use sha2::{Digest, Sha256};
 use toml_edit::{Array, Value};
 
 use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
 use crate::agent::native_setup::{NativeSetup, SHARED_SKILLS_DIR, SetupPaths};
+use crate::agent::prompt_hook::{self, PromptHook};
 use crate::agent::protocol::CodexAppServer;
 use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
@@ -104,6 +107,8 @@ pub static AGENT: Agent = Agent {
 
 /// The files of instructions in one folder, of which Codex reads the first that exists.
 const INSTRUCTION_FILES: [&str; 2] = ["AGENTS.override.md", "AGENTS.md"];
+/// The name under which Codex knows the first prompt hook of its command line.
+const PROMPT_HOOK_KEY: &str = "/<session-flags>/config.toml:user_prompt_submit:0:0";
 /// The time that a third-party server has to start. Its first start may have to download it.
 const SERVER_START_SECONDS: i64 = 60;
 
@@ -161,6 +166,7 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
     let overlay = (launch.publish_overlay)(files)?;
     let instructions_file = format!("{}/instructions.md", fs::path_to_str(&overlay)?);
     overrides.extend(mcp_server_overrides(&launch.mcp_server, &instructions_file));
+    overrides.extend(launch.prompt_hook.iter().flat_map(prompt_hook_overrides));
     let is_headless = launch.driver_options.is_some() || args.has_any(&[AGENT.headless_arg]);
     if is_headless && !launch.other_servers.is_empty() {
         // By default, Codex would begin a turn before a slow server has listed its tools.
@@ -172,6 +178,25 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
 
     let extra_args = overrides.into_iter().flat_map(|assignment| ["-c".to_owned(), assignment]);
     Ok(Invocation::new(extra_args, args))
+}
+
+/// Returns the overrides that add the prompt hook, and that trust this one hook for this one launch.
+fn prompt_hook_overrides(hook: &PromptHook) -> [String; 2] {
+    let command = hook.shell_command();
+    let timeout = prompt_hook::TIMEOUT_SECONDS;
+    // Codex identifies a hook by the digest of this JSON, whose keys are in order.
+    let identity = json!({
+        "event_name": "user_prompt_submit",
+        "hooks": [{"async": false, "command": command, "timeout": timeout, "type": "command"}],
+    });
+    let digest = hex::encode(Sha256::digest(identity.to_string()));
+    let command = Value::from(command);
+    [
+        format!(
+            r#"hooks.UserPromptSubmit=[{{hooks=[{{type="command",command={command},timeout={timeout}}}]}}]"#
+        ),
+        format!(r#"hooks.state={{"{PROMPT_HOOK_KEY}"={{trusted_hash="sha256:{digest}"}}}}"#),
+    ]
 }
 
 /// Returns the `key=value` overrides that add our MCP server and approve its pre-approved tools.

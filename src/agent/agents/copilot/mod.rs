@@ -14,6 +14,7 @@ use crate::agent::native_config::{NativeConfig, build_other_mcp_entry};
 use crate::agent::native_setup::{NativeSetup, SHARED_SKILLS_DIR, SetupPaths};
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe, array_items};
+use crate::agent::prompt_hook;
 use crate::agent::protocol::{Acp, AcpDialect, TokenReports, reclassify_trailing_error};
 use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
@@ -177,9 +178,16 @@ fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invoc
     let mcp_config =
         json!({"mcpServers": launch.mcp_entries(build_mcp_entry, build_other_mcp_entry)});
     let prompt = brief::escape_imports(&launch.prompt_without_plugin_skills());
-    let files = SkillFiles::default()
+    let mut files = SkillFiles::default()
         .with_file("mcp.json", mcp_config.to_string())
         .with_file("cyborgy.instructions.md", prompt);
+    if let Some(hook) = &launch.prompt_hook {
+        let entry = json!({"type": "command", "bash": hook.shell_command(), "timeoutSec": prompt_hook::TIMEOUT_SECONDS});
+        files = prompt_hook::add_plugin(
+            files,
+            &json!({"version": 1, "hooks": {"userPromptTransformed": [entry]}}),
+        );
+    }
     let overlay = (launch.publish_overlay)(files)?;
     let overlay = fs::path_to_str(&overlay)?;
 
@@ -189,6 +197,9 @@ fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invoc
         "--plugin-dir".to_owned(),
         fs::path_to_str(&launch.plugin_dir)?.to_owned(),
     ];
+    if launch.prompt_hook.is_some() {
+        extra_args.extend(["--plugin-dir".to_owned(), overlay.to_owned()]);
+    }
     for tool in tool_names::PRE_APPROVED {
         extra_args.push(format!("--allow-tool={}({tool})", server.name));
     }

@@ -16,6 +16,7 @@ use crate::agent::native_config::NativeConfig;
 use crate::agent::native_setup::{NativeSetup, SetupPaths};
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, array_items};
+use crate::agent::prompt_hook;
 use crate::agent::protocol::{Acp, AcpDialect, TokenReports};
 use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
@@ -110,10 +111,15 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
     let imported_text = imports::read_global_imports(launch.env, &real_home, &user_settings);
     let workspace_prompt = launch.prompt_without_plugin_skills();
     let prompt = brief::join_sections([imported_text.as_str(), &workspace_prompt]);
-    let files = SkillFiles::default()
+    let mut files = SkillFiles::default()
         .with_file("gemini-extension.json", extension_manifest(launch).to_string())
         .with_file("GEMINI.md", brief::escape_imports(&prompt))
         .with_file("approvals.toml", approval_policy(launch));
+    if let Some(hook) = &launch.prompt_hook {
+        let timeout_ms = 1000 * prompt_hook::TIMEOUT_SECONDS;
+        files = files
+            .with_file(prompt_hook::HOOKS_FILE, hook.config("BeforeAgent", timeout_ms).to_string());
+    }
     let extension_dir = (launch.publish_plugin_overlay)(files)?;
 
     let user_policies = user_policy_paths(&args, &real_home, &user_settings, launch.working_dir)?;

@@ -1,7 +1,7 @@
 // A PI extension that adds our prompt, the MCP servers and approval checks. It reads its settings
 // from launch.json, which the wrapper writes beside this file.
 
-import { spawn } from "node:child_process";
+import { execFile, spawn } from "node:child_process";
 import { existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 
@@ -13,6 +13,7 @@ import { join } from "node:path";
  * @property {string} prompt The text to append to the system prompt.
  * @property {string | null} restoreAppendFrom PI's config directory, if the wrapper passed a flag
  *   that makes PI ignore the user's APPEND_SYSTEM.md.
+ * @property {string[] | null} promptHook The command that finds the notes for a prompt.
  * @property {boolean} isDriven Whether our driver talks to PI, instead of a person.
  * @property {boolean} asks Whether the driver must approve tool calls.
  * @property {string[]} preApproved The tools of our MCP server that never need approval.
@@ -23,12 +24,13 @@ import { join } from "node:path";
  * @typedef {{ name: string, description: string, inputSchema: object }} McpTool
  * @typedef {{ content: { type: "text", text: string }[], isError?: boolean }} McpToolResult
  * @typedef {{ tools: McpTool[], nextCursor?: string }} McpToolPage
- * @typedef {{ systemPrompt: string, toolName: string, input: Record<string, unknown> }} PiEvent
+ * @typedef {{ prompt: string, systemPrompt: string, toolName: string, input: Record<string, unknown> }} PiEvent
  */
 
 /**
  * @typedef {object} PiContext The part of an event handler's context that we use.
  * @property {string} cwd
+ * @property {{ getSessionId: () => string }} sessionManager
  * @property {boolean} hasUI
  * @property {{ confirm: (title: string, message: string) => Promise<boolean> }} ui
  * @property {() => boolean} [isProjectTrusted] PI 0.73 lacks this, and trusts every project.
@@ -53,6 +55,7 @@ const DENIED_MESSAGE = "The user did not allow this.";
 
 /** The time after which a server that has not listed its tools is left out. */
 const START_TIMEOUT_MS = 60_000;
+const PROMPT_HOOK_TIMEOUT_MS = 10_000;
 const METHOD_NOT_FOUND = -32601;
 
 /**
@@ -66,6 +69,12 @@ export default async function (pi) {
   pi.on("before_agent_start", (event, context) => {
     const sections = [event.systemPrompt, readUserAppendedPrompt(launch, context), launch.prompt];
     return { systemPrompt: sections.filter(Boolean).join("\n\n") };
+  });
+
+  pi.on("before_agent_start", async (event, context) => {
+    const sessionId = context.sessionManager.getSessionId();
+    const content = launch.promptHook && (await findNotes(launch.promptHook, sessionId, event.prompt));
+    return content ? { message: { customType: "cyborgy-notes", content, display: false } } : undefined;
   });
 
   if (launch.asks) {
@@ -88,6 +97,22 @@ export default async function (pi) {
     });
   });
   await Promise.all(registrations);
+}
+
+/**
+ * Returns the notes to add to a prompt. Returns an empty string if there are none, and on any failure.
+ * @param {string[]} commandLine The hook's program and its arguments.
+ * @param {string} sessionId
+ * @param {string} prompt
+ * @returns {Promise<string>}
+ */
+function findNotes([program = "", ...args], sessionId, prompt) {
+  return new Promise((resolve) => {
+    const hook = execFile(program, args, { timeout: PROMPT_HOOK_TIMEOUT_MS }, (error, output) => {
+      resolve(error || !output.startsWith("{") ? "" : JSON.parse(output).additionalContext);
+    });
+    hook.stdin?.on("error", () => {}).end(JSON.stringify({ sessionId, prompt }));
+  });
 }
 
 /**

@@ -161,6 +161,7 @@ fn build_extension_config(launch: &LaunchContext<'_>, args: &AgentArgs) -> Resul
         "name": server.name,
         "servers": launch.mcp_entries(build_mcp_entry, |other| build_mcp_entry(&other.command, &other.args)),
         "prompt": prompt,
+        "promptHook": launch.prompt_hook.as_ref().map(|hook| &hook.0),
         "restoreAppendFrom": restore_append_from,
         "isDriven": launch.driver_options.is_some(),
         "asks": asks_for_approval,

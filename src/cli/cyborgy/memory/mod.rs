@@ -2,7 +2,9 @@
 
 #[cfg(test)]
 mod fuzz;
+mod hook;
 pub(super) mod import;
+mod model;
 
 use std::path::Path;
 
@@ -15,7 +17,7 @@ use crate::client::AppContext;
 use crate::error::Result;
 use crate::launch;
 use crate::model::memory::{Memory, MemoryScope, NewNote};
-use crate::model::{limits, text};
+use crate::model::{age, limits, text};
 use crate::ops::memory::{
     EditMemory, ForgetMemory, ListMemories, PurgeMemory, Recall, Remember, RestoreMemory,
 };
@@ -48,6 +50,12 @@ pub enum Command {
     Restore(NoteIdArgs),
     /// Store the notes in Markdown or JSON Lines files
     Import(import::ImportArgs),
+    /// Install or remove the model with which notes are found by their meaning
+    #[command(subcommand)]
+    Model(model::Command),
+    /// Answer an agent's prompt hook with the notes that match the prompt
+    #[command(hide = true)]
+    Hook,
 }
 
 #[derive(Debug, Args)]
@@ -138,7 +146,9 @@ pub struct NoteIdArgs {
 
 /// Runs a subcommand of `cyborgy memory`.
 pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
-    super::workspace::warn_if_workspace_changed(app, ui).await?;
+    if !matches!(command, Command::Model(_) | Command::Hook) {
+        super::workspace::warn_if_workspace_changed(app, ui).await?;
+    }
     match command {
         Command::Add(args) => add(args, app, ui).await,
         Command::Search(args) => search(args, app, ui).await,
@@ -148,6 +158,8 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
         Command::Forget { note, purge: false } => forget(note, app, ui).await,
         Command::Restore(args) => restore(args, app, ui).await,
         Command::Import(args) => import::run(args, app, ui).await,
+        Command::Model(command) => model::run(command, app, ui).await,
+        Command::Hook => hook::run(app, ui).await,
     }
 }
 
@@ -166,6 +178,13 @@ async fn add(args: AddArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     }
     if !stored.is_new {
         ui.status("That note was already stored.");
+    }
+    if let Some(similar) = &stored.similar {
+        let id = &similar.id;
+        ui.status(format!(
+            "Note {id} says nearly the same: {}\nIf that is outdated, run `cyborgy memory forget {id}`.",
+            text::truncate(&text::one_line(&similar.text), MAX_TABLE_NOTE_CHARS)
+        ));
     }
     ui.show(format, &stored.memory, |memory| ui.line(&memory.id))
 }
@@ -221,7 +240,8 @@ async fn purge(args: NoteIdArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 /// Forgets a note in a way that [`restore`] can undo.
 async fn forget(args: NoteIdArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let NoteIdArgs { id, format } = args;
-    let memory = app.call(ForgetMemory { id: id.clone() }).await?;
+    let memory = app.call(ForgetMemory { id }).await?;
+    let id = &memory.id;
     ui.status(format!("Forgot {id}. For 30 days, `cyborgy memory restore {id}` brings it back."));
     ui.json_if_requested(format, &memory)
 }
@@ -248,11 +268,12 @@ fn print_table(ui: &Ui, memories: &[Memory], empty_message: &str) -> Result<()> 
         [
             memory.id.to_string(),
             memory.created_at.strftime("%F").to_string(),
+            age::describe(memory.created_at).replace(" ago", ""),
             memory.agent.clone().unwrap_or_else(|| memory.author.clone()),
             format_note(memory),
         ]
     });
-    ui.table(["ID", "DATE", "BY", "NOTE"], rows, empty_message)
+    ui.table(["ID", "DATE", "AGE", "BY", "NOTE"], rows, empty_message)
 }
 
 /// Formats a note as one line, followed by labels such as `[pinned, user, #tag]` if it has any.

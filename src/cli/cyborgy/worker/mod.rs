@@ -167,7 +167,7 @@ fn select_context(command: &Command, app: &AppContext) -> AppContext {
         return app.clone();
     }
     let database = DatabaseLocation::Sqlite(app.dirs.store_path());
-    app.with_backend(Backend::local(database, &app.env))
+    app.with_backend(Backend::local(database, &app.env, &app.dirs))
 }
 
 fn stop(launcher: &Launcher<'_>, ui: &Ui) -> Result<()> {

@@ -209,6 +209,7 @@ impl<'p> Attempt<'_, 'p> {
             AgentConfig { engine, persona, options, mode: LaunchMode::UNATTENDED, sandbox };
         let mut runner = Runner::new(app, config)
             .in_session(self.recorder)
+            .with_subject(&self.record.objective)
             .with_stall_timeout(self.limits().effective_stall_timeout())
             .with_max_repeats(self.limits().effective_max_repeats());
 

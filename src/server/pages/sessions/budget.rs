@@ -2,10 +2,11 @@
 
 use maud::{Markup, html};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::budget::{self, Budget};
 use crate::model::event::TurnOutcome;
 use crate::model::session::Session;
+use crate::ops::sessions::GetSession;
 use crate::server::pages::extractors::VerifiedForm;
 
 pub fn fields() -> Markup {
@@ -24,6 +25,23 @@ pub fn fields() -> Markup {
 /// Returns whether the session has stopped at a cap, which has to be raised before it can go on.
 pub fn is_spent(session: &Session) -> bool {
     !session.status.is_busy() && matches!(session.outcome, Some(TurnOutcome::OverBudget { .. }))
+}
+
+/// Fails if the session has spent its budget, and the form does not raise that far enough. The prompt
+/// would then be recorded, and never reach the agent.
+pub async fn ensure_room(session_id: &str, form: &VerifiedForm) -> Result<()> {
+    let session = form.user.call(GetSession { id: session_id.to_owned() }).await?;
+    if !is_spent(&session) {
+        return Ok(());
+    }
+    let budget = parse(form)?.or(session.settings.budget);
+    let cause = match budget.describe_reached_cap(session.spending()) {
+        Some(amounts) => format!("the budget is spent: {amounts}"),
+        None if budget == Budget::default() => "the budget is spent".to_owned(),
+        None => return Ok(()),
+    };
+    Err(Error::conflict(format!("nothing was sent, as {cause}"))
+        .hint("first raise the cap above what is spent"))
 }
 
 /// Reads the caps from a form. A blank field leaves its cap as it is.

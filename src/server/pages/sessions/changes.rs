@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::{diff, panels};
 use crate::error::{Error, Result};
 use crate::model::diff::{FileDiff, split_by_file};
+use crate::model::event::TurnOutcome;
 use crate::model::session::{Session, SessionKind};
 use crate::model::text;
 use crate::ops::sessions::{
@@ -120,7 +121,11 @@ fn last_ended_turn(session: &Session) -> u32 {
 }
 
 fn no_diff_notice(session: &Session) -> Markup {
-    let cause = if session.kind == SessionKind::Pipeline {
+    let was_cut_off =
+        matches!(session.outcome, Some(TurnOutcome::Interrupted | TurnOutcome::Cancelled));
+    let cause = if session.kind == SessionKind::Pipeline && was_cut_off {
+        "The run was cut off before it could store its diff, and may have changed files. `cybervisor diff` shows them."
+    } else if session.kind == SessionKind::Pipeline {
         "A run stores its diff when it ends, if it has changed a file. `cybervisor diff` shows it at any time."
     } else {
         "The session's folder is not in a Git repository, or no turn has ended yet."

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::new::{self, agent_title};
 use super::panels::{self, MAX_FILES_SHOWN};
 use super::transcript::Transcript;
-use super::{remove, requests, run_actions};
+use super::{budget, remove, requests, run_actions};
 use crate::error::Result;
 use crate::model::event::Event;
 use crate::model::ids::{SessionId, WorkerId};
@@ -120,6 +120,7 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
     let page_path = format!("/sessions/{session}");
     match form.text("do").as_str() {
         "send" => {
+            budget::ensure_room(&session, &form).await?;
             // A comment on a line of the diff has that line as its subject.
             let subject = form.non_empty("subject").map(|subject| subject + "\n\n");
             let send_turn = SendTurn {
@@ -145,7 +146,7 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
         "stop" => {
             user.call(StopSession { session: session.parse()? }).await?;
         }
-        "resume" | "undo" => {
+        "resume" | "undo" | "redo" => {
             let notices = run_actions::submit(session.parse()?, &form).await?;
             if !notices.is_empty() {
                 let content = html! {

@@ -138,9 +138,9 @@ pub fn pending_requests(user: &BrowserUser, session: &Session, has_live_worker: 
 
 fn raise_budget_form(user: &BrowserUser, session: &Session) -> Markup {
     html! {
-        form.card.stack method="post" action={ "/sessions/" (session.id) } data-stay {
+        form.card.stack #budget method="post" action={ "/sessions/" (session.id) } data-stay {
             (user.csrf_field())
-            (hidden_field("idempotency_key", &session.turn_count.to_string()))
+            (hidden_field("seen_turns", &session.turn_count.to_string()))
             (hidden_field("prompt", "Go on."))
             h2.title { "The budget is spent" }
             div.pair { (budget::fields()) }

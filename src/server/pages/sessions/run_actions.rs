@@ -4,6 +4,7 @@ use maud::{Markup, html};
 
 use super::budget;
 use crate::error::Result;
+use crate::model::event::TurnOutcome;
 use crate::model::ids::SessionId;
 use crate::model::session::Session;
 use crate::ops::sessions::{AwaitMaintenance, ControlRun, MaintenanceKind, RunAction};
@@ -24,17 +25,21 @@ pub fn forms(user: &BrowserUser, session: &Session) -> Markup {
     }
     let Some(run) = session.run_handle() else { return html! {} };
     let seen_turns = session.turn_count.to_string();
-    let (undo_label, undo_question) = if run.is_undone {
-        ("Bring the changes back", "Put this run's changes back into its files?")
-    } else {
-        (
-            "Undo the changes",
-            "Put the files that this run has changed back as they were? Later edits to them go too. This can be reversed.",
-        )
+    let undo_label = if run.is_undone { "Bring the changes back" } else { "Undo the changes" };
+    let undo_question = match session.outcome {
+        _ if run.is_undone => "Put this run's changes back into its files?",
+        Some(TurnOutcome::Interrupted | TurnOutcome::Cancelled) => {
+            "This run was cut off, so all that has changed in its folder since it began is taken back, \
+             also what you have added. Commits stay. This can be reversed."
+        }
+        _ => {
+            "Put the files that this run has changed back as they were? Later edits to them go too, and \
+             commits stay. This can be reversed."
+        }
     };
     html! {
         @if run.is_resumable && !run.is_undone {
-            form.card.stack method="post" action=(path) {
+            form.card.stack #resume method="post" action=(path) {
                 (user.csrf_field())
                 (hidden_field("seen_turns", &seen_turns))
                 label { "Your answer, or advice for the next stages (optional)" (text_area("answer", 2, "")) }
@@ -43,8 +48,8 @@ pub fn forms(user: &BrowserUser, session: &Session) -> Markup {
             }
         }
         @if run.has_changes {
-            @let fields = [("do", "undo"), ("seen_turns", &seen_turns)];
-            (user.action_form(&path, &fields, undo_question, html! { button.quiet { (undo_label) } }))
+            @let fields = [("do", if run.is_undone { "redo" } else { "undo" }), ("seen_turns", &seen_turns)];
+            div #undo { (user.action_form(&path, &fields, undo_question, html! { button.quiet { (undo_label) } })) }
         }
     }
 }
@@ -52,8 +57,11 @@ pub fn forms(user: &BrowserUser, session: &Session) -> Markup {
 /// Has a worker on the run's machine resume or undo it, and returns what the user should know.
 pub async fn submit(session: SessionId, form: &VerifiedForm) -> Result<Vec<String>> {
     let action = match form.text("do").as_str() {
-        "undo" => RunAction::Undo,
-        _ => RunAction::Resume { answer: form.text("answer"), budget: budget::parse(form)? },
+        action @ ("undo" | "redo") => RunAction::Undo { is_undone: action == "undo" },
+        _ => {
+            budget::ensure_room(session.as_str(), form).await?;
+            RunAction::Resume { answer: form.text("answer"), budget: budget::parse(form)? }
+        }
     };
     let seen_turns = form.number("seen_turns")?.unwrap_or(0);
     let user = &form.user;
