@@ -133,6 +133,7 @@ fn build_invocation(
     invocation.env_vars.push((env::AGENT, agent.name.into()));
     if driver_options.is_none() {
         invocation.env_vars.push((env::BRIEFED_NOTES, inputs.briefed_note_ids().into()));
+        invocation.env_vars.push((env::LAUNCH_DIR, working_dir.into()));
     }
     invocation
         .warnings

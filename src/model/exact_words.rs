@@ -7,7 +7,7 @@ use unicode_script::{Script, UnicodeScript};
 /// abbreviation, such as `PDF`.
 const MIN_CAPITAL_CODE_CHARS: usize = 5;
 
-/// Returns the words of `text` that are identifiers, paths, options, versions or error codes.
+/// Returns the words of `text` that are identifiers, paths, options or error codes.
 pub fn identifiers(text: &str) -> impl Iterator<Item = &str> {
     text.split_whitespace().filter_map(|chunk| {
         let word = chunk.trim_matches(|c: char| !c.is_alphanumeric());
@@ -17,6 +17,10 @@ pub fn identifiers(text: &str) -> impl Iterator<Item = &str> {
 }
 
 fn is_identifier(word: &str) -> bool {
+    // A version, such as `22.04`, mostly says where a problem is, and not what it is.
+    if word.contains('.') && !word.contains(char::is_alphabetic) {
+        return false;
+    }
     let has_digits = word.len() > 2 && word.contains(|c: char| c.is_ascii_digit());
     let is_joined = word.len() > 3 && (word.contains(['_', '/', '.']) || word.contains("::"));
     let is_camel_case = word
@@ -41,7 +45,7 @@ mod tests {
 
     #[test]
     fn identifiers_are_told_from_prose() {
-        let text = "Why does parseConfig() in src/main.rs give E0502, ENOENT or 404 with --force, e.g. on 2 PDF files?";
+        let text = "Why does parseConfig() in src/main.rs give E0502, ENOENT or 404 with --force, e.g. on 22.04 with 2 PDF files?";
         assert_eq!(
             Vec::from_iter(identifiers(text)),
             ["parseConfig", "src/main.rs", "E0502", "ENOENT", "404", "force"]

@@ -63,6 +63,8 @@ pub const PROJECTS_DIR: &str = "CYBORGY_PROJECTS_DIR";
 pub const PIN_SHA256: &str = "CYBORGY_PIN_SHA256";
 /// The ids of the notes that an agent was given at its launch, with commas between them.
 pub const BRIEFED_NOTES: &str = "CYBORGY_BRIEFED_NOTES";
+/// The folder in which an agent was launched. Its hooks may be run in another.
+pub const LAUNCH_DIR: &str = "CYBORGY_LAUNCH_DIR";
 /// The address of a mirror of Hugging Face, as its own tools read it.
 pub const HF_ENDPOINT: &str = "HF_ENDPOINT";
 /// The API key of cybervisor's verifier. It is not passed to a pipeline's agents or scripts.

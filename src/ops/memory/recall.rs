@@ -21,7 +21,11 @@ const PROMPT_CANDIDATES: u32 = 3;
 const STRONG_COSINE: f64 = 0.45;
 const WEAK_COSINE: f64 = 0.3;
 /// The share of a prompt's weight that a note has to have, if it is matched by its words.
-const STRONG_WORD_SHARE: f64 = 0.25;
+const STRONG_WORD_SHARE: f64 = 0.3;
+/// The number of a prompt's terms that such a note has to have. A long note has some by chance, and
+/// needs one more for each so many terms of its own.
+const MIN_SHARED_TERMS: usize = 2;
+const TERMS_PER_CHANCE_MATCH: usize = 60;
 /// The number of terms of a long prompt that the share is taken of. A short note could never have a
 /// large share of all of them.
 const MAX_WEIGHED_TERMS: usize = 16;
@@ -92,7 +96,8 @@ fn is_strong_match(found: &Match, prompt: &str) -> bool {
     let shared_weight: f64 = found.shared_terms.iter().map(|(_, weight)| weight).sum();
     let shared_word_count =
         found.shared_terms.iter().filter(|(term, _)| !tokenizer::is_stop_word(term)).count();
-    let has_enough_words = shared_word_count >= 2
+    let needed_count = MIN_SHARED_TERMS + found.term_count() / TERMS_PER_CHANCE_MATCH;
+    let has_enough_words = shared_word_count >= needed_count
         && shared_weight >= STRONG_WORD_SHARE * weighed_share * found.query_weight;
     match found.cosine {
         Some(cosine) => {

@@ -16,7 +16,7 @@ use crate::store::{Db, bulk_query};
 const MIN_WORD_CANDIDATES: usize = 40;
 const MIN_VECTOR_CANDIDATES: usize = 120;
 /// What the best match by words gains, on the scale of a cosine.
-const WORD_WEIGHT: f64 = 0.3;
+const WORD_WEIGHT: f64 = 0.4;
 /// The cosine from which a document is found although it has none of the query's words.
 const MIN_COSINE: f64 = 0.25;
 
@@ -42,6 +42,13 @@ pub struct Match {
     pub query_weight: f64,
     /// The document's terms, with a space between them.
     terms: String,
+}
+
+impl Match {
+    /// Returns the document's length in terms.
+    pub fn term_count(&self) -> usize {
+        self.terms.split(' ').count()
+    }
 }
 
 /// Returns up to `limit` documents in `partitions` that match `query`, the best first. Among documents

@@ -31,6 +31,8 @@ pub async fn run(app: &AppContext, ui: &Ui) -> Result<()> {
     let Ok(request) = serde_json::from_slice::<HookRequest>(&input.unwrap_or_default()) else {
         return Ok(());
     };
+    let launch_dir = app.env.var_path(env::LAUNCH_DIR);
+    let app = &launch_dir.map_or_else(|| app.clone(), |dir| app.in_folder(&dir, app.role.clone()));
     let briefed_ids = app.env.var_string(env::BRIEFED_NOTES).unwrap_or_default();
     let notes =
         PromptNotes::find(app, &request.prompt, Some(&request.session_id), &briefed_ids).await;
