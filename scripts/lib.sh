@@ -192,10 +192,8 @@ build_static() {
     else
         # The binary reads its relocations at every start. Packing cuts them from 740 KB to 10 KB.
         rust_flags+=("-Clink-arg=-Wl,-z,pack-relative-relocs")
+        rust_flags+=("-Clink-arg=-Wl,-T,packaging/no-unwind-tables.ld")
     fi
-
-    # A panic aborts, and the binary has no symbols, so nothing reads its 1.8 MB of unwind tables.
-    rust_flags+=("-Cforce-unwind-tables=no")
 
     # Keep this machine's paths out of the binary, so that another machine can reproduce the build.
     for mapping in "${CARGO_HOME:-$HOME/.cargo}=/cargo" "$CARGO_TARGET_DIR=/target"; do

@@ -33,8 +33,15 @@ const DIGESTS: [&str; FILES.len()] = [
 ];
 /// The size of those files together.
 pub const DOWNLOAD_BYTES: u64 = 91_335_478;
+const DRAFT_DIR: &str = "draft";
 const FROM_FOLDER_HINT: &str =
     "without a connection, copy the model's folder here, and give it with `--from DIR`";
+
+/// Returns the name by which a user knows the model with this id.
+pub fn display_name(id: &str) -> String {
+    let is_default = id == text::short_digest(DIGESTS);
+    if is_default { "all-MiniLM-L6-v2".to_owned() } else { format!("your own model {id}") }
+}
 
 /// Downloads and installs the default model. `on_progress` gets the size of each piece that arrives.
 pub async fn download(env: &Env, dirs: &Dirs, on_progress: impl Fn(u64)) -> Result<()> {
@@ -79,6 +86,9 @@ pub fn install_from(dirs: &Dirs, source: &Path) -> Result<()> {
         "give the folder of a BERT model for sentence-transformers, with {}",
         FILES.join(", ")
     );
+    if !source.is_dir() {
+        return Err(Error::not_found(format!("{} is not a folder", source.display())).hint(hint));
+    }
     model::load(source).map_err(|error| error.hint(hint))?;
     let draft = Draft::new(dirs)?;
     for name in FILES {
@@ -114,7 +124,14 @@ impl Draft {
         let parent = dirs.models_dir();
         fs::create_private_dir(&parent)?;
         let lock = fs::lock_dir(&parent)?;
-        Ok(Self { dir: TempDir::new_in(&parent).io_context("write", &parent)?, _lock: lock })
+        // An installation that was interrupted has left its draft.
+        let dir = parent.join(DRAFT_DIR);
+        if dir.exists() {
+            fs::remove(&dir)?;
+        }
+        let mut builder = tempfile::Builder::new();
+        let dir = builder.prefix(DRAFT_DIR).rand_bytes(0).tempdir_in(&parent);
+        Ok(Self { dir: dir.io_context("write", &parent)?, _lock: lock })
     }
 
     fn create(&self, name: &str) -> Result<File> {
@@ -128,7 +145,7 @@ impl Draft {
         Ok(hex::encode(Sha256::digest(std::fs::read(&path).io_context("read", &path)?)))
     }
 
-    /// Makes this the model in use, and deletes any other, and what a killed installation has left.
+    /// Makes this the model in use, and deletes any other.
     fn install(self, dirs: &Dirs) -> Result<()> {
         model::load(self.dir.path())?;
         let digests: Vec<_> = FILES.iter().map(|name| self.digest(name)).collect::<Result<_>>()?;

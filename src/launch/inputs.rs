@@ -13,12 +13,14 @@ use super::{instructions, servers};
 use crate::agent::Agent;
 use crate::client::{self, AppContext, BackendClient, RemoteBackend};
 use crate::error::{Error, ErrorKind, Result};
+use crate::model::known_notes::KnownNotes;
 use crate::model::text;
 use crate::model::workspace::Caller;
 use crate::ops::workspace::{Briefing, GetBriefing};
 use crate::project::{Problems, Project};
 use crate::prompt::brief::{self, SkillCatalog};
 use crate::skills::SummaryCache;
+use crate::sys::config::Config;
 
 /// The amount of the team's notes that is read for the prompt, which has room for fewer.
 const TEAM_NOTES_READ_BYTES: usize = 2 * brief::NOTES_BUDGET_BYTES;
@@ -58,6 +60,8 @@ pub struct LaunchInputs {
     pub(super) briefing: Briefing,
     /// The section of the prompt with the team's notes, or an empty string.
     pub(super) team_notes: String,
+    /// The notes in that section, and those in the files that the agent reads by itself.
+    pub(super) notes_from_files: KnownNotes,
     /// The sections of the prompt with the user's instructions and the role, or an empty string.
     pub(super) instructions: String,
     /// The overlay with the skills that the briefing lists.
@@ -76,9 +80,12 @@ pub(super) struct Outage {
 }
 
 impl LaunchInputs {
-    /// Returns the ids of the notes that fit into the agent's prompt, with commas between them.
-    pub fn briefed_note_ids(&self) -> String {
-        brief::ids_in(&brief::render_notes(&self.briefing.notes), &self.briefing.notes)
+    /// Returns the notes that the agent has from its start.
+    pub fn briefed_notes(&self) -> KnownNotes {
+        let stored = &self.briefing.notes;
+        let mut known = brief::notes_in(&brief::render_notes(stored), stored);
+        known.extend(&self.notes_from_files);
+        known
     }
 
     /// Fetches the inputs for a wrapper command (`cyborgy AGENT`). The overlays are kept for as
@@ -143,6 +150,7 @@ impl LaunchInputs {
             overlays,
             briefing: Briefing::default(),
             team_notes: String::new(),
+            notes_from_files: KnownNotes::default(),
             instructions: String::new(),
             plugin_dir: PathBuf::new(),
             handover: String::new(),
@@ -172,6 +180,9 @@ impl LaunchInputs {
             problems.add(error);
             Project::without_file(app, &self.working_dir)
         });
+        if let Err(error) = Config::read(&app.dirs).and_then(|config| config.memory()) {
+            problems.warnings.push(format!("prompts get no notes: {}", error.message));
+        }
         let loaded = agent.loaded_setup(&app.env, &self.working_dir);
         let mut note_files = project.note_files().unwrap_or_else(|error| {
             problems.add(error);
@@ -180,13 +191,18 @@ impl LaunchInputs {
 
         let known_paths = loaded.files().chain(note_files.iter().map(|file| &*file.path));
         // A note in the `user` scope names its file from the home, and not from the project.
-        let known_files =
-            known_paths.flat_map(|path| [project.source_name(path), app.env.abbreviate_home(path)]);
-        let request = GetBriefing { known_files: known_files.collect() };
+        let source_names = |path| [project.source_name(path), app.env.abbreviate_home(path)];
+        let request = GetBriefing { known_files: known_paths.flat_map(source_names).collect() };
+        for source in loaded.files().flat_map(source_names) {
+            self.notes_from_files.add_file(&source);
+        }
         let is_answered = self.fetch_briefing(client, request).await?;
         note_files.retain(|file| loaded.files().all(|path| path != file.path));
         match project.first_notes(note_files, TEAM_NOTES_READ_BYTES) {
-            Ok(notes) => self.team_notes = brief::render_team_notes(&notes),
+            Ok(notes) => {
+                self.team_notes = brief::render_team_notes(&notes);
+                self.notes_from_files.extend(&brief::notes_in(&self.team_notes, &notes));
+            }
             Err(error) => problems.add(error),
         }
 

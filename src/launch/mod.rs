@@ -87,6 +87,7 @@ fn build_invocation(
         overlays,
         briefing,
         team_notes,
+        notes_from_files: _,
         instructions,
         plugin_dir,
         handover,
@@ -132,7 +133,7 @@ fn build_invocation(
 
     invocation.env_vars.push((env::AGENT, agent.name.into()));
     if driver_options.is_none() {
-        invocation.env_vars.push((env::BRIEFED_NOTES, inputs.briefed_note_ids().into()));
+        invocation.env_vars.push((env::BRIEFED_NOTES, inputs.briefed_notes().to_string().into()));
         invocation.env_vars.push((env::LAUNCH_DIR, working_dir.into()));
     }
     invocation

@@ -52,11 +52,16 @@ impl Tool for Remember {
             result["text"] = json!(text);
         }
         if let Some(similar) = outcome.similar {
+            let hint = if similar.pinned {
+                "This older note is pinned. If yours contradicts it, tell the user."
+            } else {
+                "Both notes are kept. `forget` this older one only if yours repeats it or makes it wrong."
+            };
             result["similar_note"] = json!({
                 "id": similar.id,
                 "text": text::truncate(&similar.text, EXCERPT_CHARS),
                 "age": age::describe(similar.created_at),
-                "hint": "If the new note supersedes this one, `forget` this one.",
+                "hint": hint,
             });
         }
         Ok(result)

@@ -63,7 +63,13 @@ pub fn merge<T>(
     }
     let texts: Vec<_> = ranked.iter().chain(&unranked).map(text_of).collect();
     let mut scores = score_all(texts.iter().map(String::as_str), query).into_iter();
-    let ranked: Vec<_> = ranked.into_iter().zip(scores.by_ref()).collect();
+    let mut ranked: Vec<_> = ranked.into_iter().zip(scores.by_ref()).collect();
+    // An item that was ranked by its meaning is at least as good as those after it.
+    let mut best_later_score = 0.0;
+    for (_, score) in ranked.iter_mut().rev() {
+        *score = score.max(best_later_score);
+        best_later_score = *score;
+    }
     let mut matches: Vec<_> =
         unranked.into_iter().zip(scores).filter(|item| item.1 > 0.0).collect();
     matches.sort_by(|a, b| b.1.total_cmp(&a.1));

@@ -12,6 +12,8 @@ use crate::error::{Error, Result};
 
 /// The length of the shortest prefix that stands for an id.
 const MIN_PREFIX_CHARS: usize = 4;
+/// The most ids that the error for an ambiguous prefix names.
+const MAX_EXAMPLE_IDS: usize = 5;
 
 const ID_HEX_DIGITS: usize = 16;
 const MAX_LEASE_KEY_BYTES: usize = 1024;
@@ -189,10 +191,15 @@ pub fn prefix_range(typed: &str) -> Option<(String, String)> {
 }
 
 /// Returns the one item that a prefix has found, if any. Fails if it has found several `things`.
-pub fn only_match<T>(mut found: Vec<T>, things: &str) -> Result<Option<T>> {
+pub fn only_match<T>(
+    mut found: Vec<T>,
+    things: &str,
+    id_of: impl Fn(&T) -> String,
+) -> Result<Option<T>> {
     if found.len() > 1 {
-        return Err(Error::conflict(format!("the ids of several {things} start like that"))
-            .hint("give more of the id"));
+        let examples = Vec::from_iter(found.iter().take(MAX_EXAMPLE_IDS).map(id_of)).join(", ");
+        let message = format!("the ids of several {things} start like that, such as {examples}");
+        return Err(Error::conflict(message).hint("give more of the id"));
     }
     Ok(found.pop())
 }

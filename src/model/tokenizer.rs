@@ -193,6 +193,26 @@ fn fold_special_letters(word: &str) -> String {
     folded
 }
 
+/// Returns the stems of the words that start with `prefix`, if it reaches into their ending. For
+/// `configura`, that is `configur`, which is the stem of `configuration`.
+pub fn stems_shorter_than(prefix: &str) -> BTreeSet<String> {
+    const MIN_COMPLETED_STEM_BYTES: usize = 5;
+    const ENDINGS: [&str; 9] =
+        ["ation", "ment", "ing", "ability", "able", "ence", "ance", "ization", "ive"];
+    let stemmer = Stemmer::create(Algorithm::English);
+    let mut stems = BTreeSet::new();
+    for ending in ENDINGS {
+        for (typed, rest) in (1..ending.len()).map(|length| ending.split_at(length)) {
+            if prefix.ends_with(typed) {
+                stems.insert(stemmer.stem(&format!("{prefix}{rest}")).into_owned());
+            }
+        }
+    }
+    // A very short stem is more likely another word, as `str` is for `stri`.
+    stems.retain(|stem| (MIN_COMPLETED_STEM_BYTES..prefix.len()).contains(&stem.len()));
+    stems
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -132,7 +132,8 @@ impl Op for GetFile {
         let query =
             sqlx::query_scalar(AssertSqlSafe(sql)).bind(cx.user).bind(first_id).bind(end_id);
         let found = query.fetch_all(cx.store.read_pool()).await?;
-        let id: FileId = ids::only_match(found, "files")?.ok_or_else(not_found_error)?;
+        let id: FileId =
+            ids::only_match(found, "files", ToString::to_string)?.ok_or_else(not_found_error)?;
         let sql = format!(
             "SELECT content, {FILE_COLUMNS} FROM {FILES_WITH_OWNER}
              WHERE owner = $1 AND files.id = $2"

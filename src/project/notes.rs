@@ -8,7 +8,8 @@ use crate::client::BackendClient;
 use crate::error::Result;
 use crate::model::mask::Secrets;
 use crate::model::memory::{Memory, MemoryScope};
-use crate::model::{bm25, limits, note_file, text};
+use crate::model::prompt_match::WeighedPrompt;
+use crate::model::{bm25, limits, note_file, text, tokenizer};
 use crate::ops::memory::Recall;
 use crate::sys::fs;
 use crate::sys::markdown_imports::{self, MarkdownFile};
@@ -22,20 +23,38 @@ impl Project<'_> {
         let query = request.query.clone();
         let limit = request.limit as usize;
         let mut stored = client.call(request).await?;
-        let files = self.note_files()?;
-        let names: Vec<_> = files.iter().map(|file| self.source_name(&file.path)).collect();
-        // An imported copy of a team's file may be from another branch.
-        stored.retain(|note| note.source.as_ref().is_none_or(|source| !names.contains(source)));
-        let mut team_notes = Vec::new();
-        for file in &files {
-            team_notes.extend(self.parse_notes(file)?);
-        }
-        let searchable_text =
-            |note: &Memory| note.tags.iter().fold(note.text.clone(), |text, tag| text + " " + tag);
+        let team_notes = self.replace_imported_copies(&mut stored)?;
         let mut notes = bm25::merge(stored, team_notes, &query, searchable_text);
         notes.truncate(limit);
         self.mask(&mut notes);
         Ok(notes)
+    }
+
+    /// Merges the team's notes that match `prompt` strongly into the `stored` ones that do.
+    pub fn add_notes_for_prompt(
+        &self,
+        mut stored: Vec<Memory>,
+        prompt: &str,
+    ) -> Result<Vec<Memory>> {
+        let team_notes = self.replace_imported_copies(&mut stored)?;
+        let to_terms = |note| tokenizer::tokenize_document(&searchable_text(note));
+        let documents: Vec<_> = team_notes.iter().map(to_terms).collect();
+        let weighed = WeighedPrompt::among(prompt, &documents);
+        let pairs = team_notes.into_iter().zip(&documents);
+        let strong = pairs.filter(|(_, terms)| weighed.matches_strongly(terms, None));
+        Ok(bm25::merge(stored, strong.map(|(note, _)| note).collect(), prompt, searchable_text))
+    }
+
+    /// Returns the team's notes, and takes their imported copies out of `stored`, as those may be from
+    /// another branch.
+    fn replace_imported_copies(&self, stored: &mut Vec<Memory>) -> Result<Vec<Memory>> {
+        let mut team_notes = Vec::new();
+        for file in self.note_files()? {
+            let source = Some(self.source_name(&file.path));
+            stored.retain(|note| note.source != source);
+            team_notes.extend(self.parse_notes(&file)?);
+        }
+        Ok(team_notes)
     }
 
     /// Returns the files of the team's notes, with the files that those import.
@@ -137,4 +156,8 @@ impl Project<'_> {
             }
         }
     }
+}
+
+fn searchable_text(note: &Memory) -> String {
+    note.tags.iter().fold(note.text.clone(), |text, tag| text + " " + tag)
 }

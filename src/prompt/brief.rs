@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::known_notes::KnownNotes;
 use crate::model::memory::Memory;
 use crate::model::role::Role;
 use crate::model::skill::{ActiveSkill, SKILL_MD};
@@ -114,12 +115,15 @@ pub fn render_notes(notes: &[Memory]) -> String {
 /// Renders as many of `notes` as may be added to a prompt, or else an empty string.
 pub fn render_prompt_notes(notes: &[Memory]) -> String {
     let line = |note: &Memory| {
+        // In a prompt, an agent may take `@word` for a file to attach, and `$word` for a skill to run.
+        let quote_inert =
+            |max_chars| quote(note, max_chars).replace('@', "\\u0040").replace('$', "\\u0024");
         // Quoting can make a text several times as long.
         let mut max_chars = MAX_PROMPT_NOTE_BYTES;
-        while quote(note, max_chars).len() > MAX_PROMPT_NOTE_BYTES {
+        while quote_inert(max_chars).len() > MAX_PROMPT_NOTE_BYTES {
             max_chars = max_chars * 3 / 4;
         }
-        format!("- {} ({}) {}\n", note.id, age::describe(note.created_at), quote(note, max_chars))
+        format!("- {} ({}) {}\n", note.id, age::describe(note.created_at), quote_inert(max_chars))
     };
     if notes.is_empty() {
         return String::new();
@@ -140,10 +144,17 @@ pub fn strip_prompt_notes(prompt: &str) -> &str {
     parts.map_or(prompt, |(before, _)| before.trim_end())
 }
 
-/// Returns the ids of those `notes` that a rendered text has, with commas between them.
-pub fn ids_in(rendered: &str, notes: &[Memory]) -> String {
-    let ids = notes.iter().map(|note| note.id.as_str());
-    Vec::from_iter(ids.filter(|id| rendered.contains(&format!("\n- {id} ")))).join(",")
+/// Returns those of `notes` that a rendered text has.
+pub fn notes_in(rendered: &str, notes: &[Memory]) -> KnownNotes {
+    let mut known = KnownNotes::default();
+    for note in notes {
+        if rendered.contains(&format!("\n- {} ", note.id))
+            || rendered.contains(&team_note_line(note))
+        {
+            known.add(note);
+        }
+    }
+    known
 }
 
 /// Renders as many of the team's `notes` as fit in [`NOTES_BUDGET_BYTES`], or else an empty string.
@@ -152,9 +163,12 @@ pub fn render_team_notes(notes: &[Memory]) -> String {
         return String::new();
     }
     let mut rendered = TEAM_NOTES_INTRODUCTION.to_owned();
-    let lines = notes.iter().map(|note| format!("- {}\n", quote(note, MAX_PINNED_NOTE_CHARS)));
-    append_within(&mut rendered, lines, NOTES_BUDGET_BYTES);
+    append_within(&mut rendered, notes.iter().map(team_note_line), NOTES_BUDGET_BYTES);
     rendered
+}
+
+fn team_note_line(note: &Memory) -> String {
+    format!("- {}\n", quote(note, MAX_PINNED_NOTE_CHARS))
 }
 
 /// Renders the section of the prompt with the user's standing instructions, which are `texts`.

@@ -11,6 +11,7 @@ use crate::client::AppContext;
 use crate::error::Result;
 use crate::launch::{self, LaunchInputs, LaunchMode};
 use crate::model::budget::Budget;
+use crate::model::known_notes::KnownNotes;
 use crate::model::session::Lease;
 use crate::model::text;
 use crate::sandbox::{Sandbox, ScratchDir};
@@ -111,9 +112,9 @@ impl RunningAgent {
         self.resources.is_some() && self.conversation.is_open() && self.conversation_id.is_some()
     }
 
-    /// Returns the ids of the notes that the agent was started with, or `None` for the mock.
-    pub(super) fn briefed_note_ids(&self) -> Option<String> {
-        Some(self.resources.as_ref()?.inputs.briefed_note_ids())
+    /// Returns the notes that the agent was started with, or `None` for the mock.
+    pub(super) fn briefed_notes(&self) -> Option<KnownNotes> {
+        Some(self.resources.as_ref()?.inputs.briefed_notes())
     }
 
     /// Refuses the agent's tool calls until its next turn.

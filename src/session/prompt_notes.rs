@@ -8,12 +8,16 @@ use std::time::Duration;
 
 use crate::client::{AppContext, Backend};
 use crate::error::Result;
+use crate::model::known_notes::KnownNotes;
 use crate::model::{limits, text};
 use crate::ops::memory::RecallForPrompt;
+use crate::project::Project;
 use crate::prompt::brief;
 use crate::sys::config::Config;
 use crate::sys::{self, fs};
 
+/// The most notes that are added to one prompt.
+const MAX_NOTES: usize = 3;
 /// How long a prompt waits for a server, and for a store on this machine.
 const SERVER_TIMEOUT: Duration = Duration::from_millis(700);
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -25,20 +29,20 @@ const RETENTION_PERIOD: Duration = Duration::from_hours(90 * 24);
 pub struct PromptNotes {
     /// The text to add, which is empty if no note matches.
     pub text: String,
-    /// The ids of the notes in it, with commas between them.
-    ids: String,
+    /// The notes in it.
+    pub notes: KnownNotes,
 }
 
 impl PromptNotes {
-    /// Returns the notes that match `prompt`, but for those in `briefed_ids` and those that the
+    /// Returns the notes that match `prompt`, but for the `briefed` ones and those that the
     /// conversation has had. A conversation has no id before its first prompt.
     pub async fn find(
         app: &AppContext,
         prompt: &str,
         conversation_id: Option<&str>,
-        briefed_ids: &str,
+        briefed: KnownNotes,
     ) -> Self {
-        Self::try_find(app, prompt, conversation_id, briefed_ids).await.unwrap_or_else(|error| {
+        Self::try_find(app, prompt, conversation_id, briefed).await.unwrap_or_else(|error| {
             tracing::debug!("a prompt gets no notes: {error}");
             Self::default()
         })
@@ -48,7 +52,7 @@ impl PromptNotes {
         app: &AppContext,
         prompt: &str,
         conversation_id: Option<&str>,
-        briefed_ids: &str,
+        briefed: KnownNotes,
     ) -> Result<Self> {
         if Config::read(&app.dirs)?.memory()?.recall_with_prompts == Some(false) {
             return Ok(Self::default());
@@ -60,6 +64,7 @@ impl PromptNotes {
         };
         let secrets = app.env.secrets();
         let request = RecallForPrompt::new(&secrets.masked(prompt));
+        let query = request.prompt.clone();
         let caller_app = app.clone();
         // The request gets a task of its own, so that giving up on it leaves no transaction open.
         let call = sys::run_detached(async move { caller_app.call(request).await });
@@ -67,21 +72,24 @@ impl PromptNotes {
             return Ok(Self::default());
         };
 
-        let sent_ids = conversation_id.map(|id| read_sent_ids(app, id)).unwrap_or_default();
         let mut notes = found?;
-        notes.retain(|note| {
-            !briefed_ids.contains(note.id.as_str()) && !sent_ids.contains(note.id.as_str())
-        });
+        // A project file that cannot be read has been reported at the launch.
+        if let Ok(project) = Project::find(app, app.env.cwd()?) {
+            notes = project.add_notes_for_prompt(notes, &query)?;
+        }
+        let sent = conversation_id.map(|id| read_sent_notes(app, id)).unwrap_or_default();
+        notes.retain(|note| !briefed.contains(note) && !sent.contains(note));
+        notes.truncate(MAX_NOTES);
         for note in &mut notes {
             secrets.mask(&mut note.text);
         }
         let text = brief::render_prompt_notes(&notes);
-        Ok(Self { ids: brief::ids_in(&text, &notes), text })
+        Ok(Self { notes: brief::notes_in(&text, &notes), text })
     }
 
     /// Notes that the conversation has had these notes.
     pub fn mark_as_sent(&self, app: &AppContext, conversation_id: &str) {
-        if self.ids.is_empty() {
+        if self.text.is_empty() {
             return;
         }
         let path = sent_file(app, conversation_id);
@@ -94,8 +102,9 @@ impl PromptNotes {
                 let _ = fs::remove(old_file);
             }
         }
-        let ids = format!("{}{},", read_sent_ids(app, conversation_id), self.ids);
-        let _ = fs::write_atomic(&path, ids.as_bytes());
+        let mut sent = read_sent_notes(app, conversation_id);
+        sent.extend(&self.notes);
+        let _ = fs::write_atomic(&path, sent.to_string().as_bytes());
     }
 }
 
@@ -103,7 +112,7 @@ fn sent_file(app: &AppContext, conversation_id: &str) -> PathBuf {
     app.dirs.cache.join("sent-notes").join(text::short_digest([conversation_id]))
 }
 
-fn read_sent_ids(app: &AppContext, conversation_id: &str) -> String {
-    let ids = fs::read_text_if_exists(&sent_file(app, conversation_id), limits::PROMPT_BYTES);
-    ids.unwrap_or_default().unwrap_or_default()
+fn read_sent_notes(app: &AppContext, conversation_id: &str) -> KnownNotes {
+    let text = fs::read_text_if_exists(&sent_file(app, conversation_id), limits::PROMPT_BYTES);
+    KnownNotes::parse(&text.unwrap_or_default().unwrap_or_default())
 }

@@ -315,13 +315,12 @@ impl Runner {
         let is_command = prompt.trim_start().starts_with(['/', '$']);
         let agent =
             self.agent.as_ref().filter(|_| self.config.mode != LaunchMode::Bare && !is_command);
-        let Some((agent, briefed_ids)) =
-            agent.and_then(|agent| Some((agent, agent.briefed_note_ids()?)))
+        let Some((agent, briefed)) = agent.and_then(|agent| Some((agent, agent.briefed_notes()?)))
         else {
             return PromptNotes::default();
         };
         let subject = self.subject.as_deref().unwrap_or(prompt);
-        PromptNotes::find(&self.app, subject, agent.conversation_id.as_deref(), &briefed_ids).await
+        PromptNotes::find(&self.app, subject, agent.conversation_id.as_deref(), briefed).await
     }
 
     /// Sends the prompt once, and follows the agent until it ends its turn. Returns `None` if the
@@ -356,6 +355,10 @@ impl Runner {
             self.protected_files = Some(sandbox.protect(Some(agent))?);
         }
         let notes = self.find_notes(prompt).await;
+        if !notes.text.is_empty() {
+            let text = format!("Notes added to the prompt: {}", notes.notes);
+            observer.on_event(&Event::Notice { text }).await?;
+        }
         let Some(agent) = &mut self.agent else { return Ok(None) };
 
         let was_resumed = is_resumable && agent.conversation_id.is_some();
@@ -363,9 +366,7 @@ impl Runner {
         let result =
             EventPump::new(&mut agent.conversation, observer, options, was_resumed).run().await?;
 
-        if let Some(id) = result.conversation_id.as_ref().or(agent.conversation_id.as_ref())
-            && result.attempt.has_output
-        {
+        if let Some(id) = result.conversation_id.as_ref().or(agent.conversation_id.as_ref()) {
             notes.mark_as_sent(&self.app, id);
         }
         if let Some(id) = &result.conversation_id {

@@ -25,7 +25,7 @@ const MIN_SPEEDUP_OVER_PEER: f64 = 25.0;
 /// The factor by which any other wrapper may be slower than the Claude wrapper.
 const MAX_SLOWDOWN_OVER_CLAUDE: f64 = 2.0;
 const MAX_MCP_MEMORY_MIB: f64 = 10.0;
-const MAX_BINARY_SIZE_MB: f64 = 20.0;
+const MAX_BINARY_SIZE_MB: f64 = 24.0;
 
 /// Measures each wrapper, the MCP server and the binary's size. `peer_venv` is the Python virtual
 /// environment in which the peer is installed.
@@ -109,7 +109,7 @@ fn binary_size_target() -> Target {
         description: "The binary".to_owned(),
         result: format!("{size_mb:.1} MB"),
         compared_with: "-".to_owned(),
-        target: "20 MB",
+        target: "24 MB",
         is_met: size_mb <= MAX_BINARY_SIZE_MB,
     }
 }

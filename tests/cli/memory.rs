@@ -119,7 +119,7 @@ fn a_replacement_supersedes_a_note_and_inherits_its_pin_tags_and_scope() {
         .assert_failure(1, "already replaced");
     world
         .run("cyborgy memory add 'port is 83' --replaces nothing")
-        .assert_failure(1, "no memory here has the id");
+        .assert_failure(1, "no note here has the id");
     assert_eq!(search(&world, "port"), ["port is 81"]);
 }
 
@@ -236,6 +236,8 @@ fn a_prefix_finds_its_word_and_its_id_and_a_close_note_is_pointed_out() {
     world.run_ok("cyborgy memory add 'kube is our alias for kubectl'");
     let found = world.json_column("cyborgy memory search kube", "text");
     assert!(found.len() == 2 && found[0].contains("alias"), "{found:?}");
+    world.run_ok("cyborgy memory add 'Error E4021 means that the configuration has expired'");
+    assert_eq!(world.json_column("cyborgy memory search configura", "text").len(), 1);
 
     let mut mcp = world.connect_mcp();
     let stored = mcp.call(
@@ -246,10 +248,12 @@ fn a_prefix_finds_its_word_and_its_id_and_a_close_note_is_pointed_out() {
     assert!(
         mcp.call("remember", json!({"text": "Staging has no backups"}))["similar_note"].is_null()
     );
+    let other_code = json!({"text": "Error E4022 means that the configuration has expired"});
+    assert!(mcp.call("remember", other_code)["similar_note"].is_null());
     assert_eq!(mcp.call("recall", json!({"query": "backups"}))["memories"][0]["age"], "just now");
 
     world
         .run(&format!("cyborgy memory forget {}", &id[..4]))
-        .assert_failure(1, "give more of the id");
-    assert_eq!(world.run_json(&format!("cyborgy memory forget {}", &id[..13]))["id"], id);
+        .assert_failure(1, &format!("such as {id}"));
+    assert_eq!(world.run_json(&format!("cyborgy memory forget --purge {}", &id[..13]))["id"], id);
 }

@@ -155,7 +155,7 @@ fn a_forgotten_note_can_be_restored_for_thirty_days() {
         "UPDATE memories SET forgotten_at = forgotten_at - 86400000000 * IIF(text = 'old', 31, 29)",
     );
     world.run_ok(&format!("cyborgy memory restore {recent_id}"));
-    world.run(&format!("cyborgy memory restore {old_id}")).assert_failure(1, "no memory here");
+    world.run(&format!("cyborgy memory restore {old_id}")).assert_failure(1, "no note here");
 }
 
 #[test]
@@ -177,7 +177,7 @@ fn a_store_with_a_newer_format_is_refused() {
     assert_output!(world.run("cyborgy memory list"), @"
     exit status: 1
     --- stderr
-    error: [WORLD]/home/.cyborgy/store.db: the store has format 99, and this version of Cyborgy knows only format 6
+    error: [WORLD]/home/.cyborgy/store.db: the store has format 99, and this version of Cyborgy knows only format 7
     hint: upgrade Cyborgy
     ");
 }

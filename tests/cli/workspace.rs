@@ -33,7 +33,7 @@ fn clones_share_a_workspace_and_credentials_are_never_stored() {
 
     // A repository with the same name but another origin can neither see nor forget the note.
     assert_eq!(enter_and_list_notes(&mut world, "other/app"), Vec::<String>::new());
-    world.run(&format!("cyborgy memory forget {note_id}")).assert_failure(1, "no memory here");
+    world.run(&format!("cyborgy memory forget {note_id}")).assert_failure(1, "no note here");
 
     for content in rig::snapshot_tree(&world.path("home")).values() {
         assert!(!String::from_utf8_lossy(content).contains("hunter2"));

@@ -49,6 +49,12 @@ fn notes_skills_and_operations_are_found_by_meaning_while_the_model_is_installed
     for query in ["用户身份", "redis"] {
         assert_eq!(search(&world, query)[0], NOTES[4]);
     }
+    for note in
+        ["each trace has a key header", "Send x-trace-key with every call to the billing gateway"]
+    {
+        world.run_ok(&format!("cyborgy memory add '{note}'"));
+    }
+    assert!(search(&world, "x-trace-key")[0].contains("gateway"));
     assert!(search(&world, "a recipe for apple pie").is_empty());
 
     // These are written after the installation, and so get their vectors from the search itself.
@@ -67,10 +73,16 @@ fn notes_skills_and_operations_are_found_by_meaning_while_the_model_is_installed
     let reworded = "Every Sunday night, all data in the staging DB is deleted";
     let result = world.connect_mcp().call("remember", json!({"text": reworded}));
     assert_eq!(result["similar_note"]["text"], NOTES[0]);
+    let count_vectors = || -> i64 {
+        let store = rusqlite::Connection::open(world.path("home/.cyborgy/store.db")).unwrap();
+        store.query_row("SELECT count(*) FROM search_vectors", [], |row| row.get(0)).unwrap()
+    };
+    let count_before = count_vectors();
     world.run_ok(&format!(
         "cyborgy memory forget {} --purge",
         result["similar_note"]["id"].as_str().unwrap()
     ));
+    assert_eq!(count_vectors(), count_before - 1);
     assert_eq!(search(&world, "when is staging reset")[0], reworded);
 
     world.run_ok("cyborgy memory model update --rebuild");
@@ -109,7 +121,10 @@ fn the_download_is_checked_and_a_damaged_model_leaves_the_search_by_words() {
     let id = world.run_json("cyborgy memory model status")["model"].take();
     let weights =
         format!("home/.local/share/cyborgy/prod/models/{}/model.safetensors", id.as_str().unwrap());
-    world.write(&weights, "damaged");
+    let mut bytes = std::fs::read(world.path(&weights)).unwrap();
+    bytes[60_000_000..].fill(0);
+    world.write(&weights, bytes);
+    assert!(world.run("cyborgy doctor").stdout.contains("the copy is incomplete"));
     assert_eq!(search(&world, "staging"), [NOTES[0]]);
     world.run("cyborgy memory model status").assert_failure(1, "model install");
 }

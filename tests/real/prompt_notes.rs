@@ -5,13 +5,15 @@ use serde_json::json;
 
 use crate::sessions::world_with_agents;
 
-const OLD_NOTE: &str = "The integration tests need Redis on port 6380, marked OLD_NOTE";
+const OLD_NOTE: &str =
+    "The integration tests need Redis on port 6380, marked OLD_NOTE in @key.txt too";
 const RELATED_PROMPT: &str = "Why can the integration tests not reach Redis?";
 const UNRELATED_PROMPT: &str = "Rename the logo file, and update the tests";
 
 /// Stores the note, and then so many others that a launch leaves it out.
 fn store_old_note(world: &World) {
     world.run_ok(&format!("cyborgy memory add '{OLD_NOTE}'"));
+    world.write("app/key.txt", "FILE_CONTENT");
     let newer = |number| {
         json!({"text": format!("Team {number} meets in room {number}")}).to_string() + "\n"
     };
@@ -20,7 +22,9 @@ fn store_old_note(world: &World) {
 }
 
 fn times_in_last_request(model: &MockModel) -> usize {
-    model.requests().pop().unwrap().matches("OLD_NOTE").count()
+    let request = model.requests().pop().unwrap();
+    assert!(!request.contains("FILE_CONTENT"), "the agent has attached a file that a note names");
+    request.matches("OLD_NOTE").count()
 }
 
 mod in_a_session {
@@ -59,11 +63,21 @@ mod in_a_wrapper {
         world.run_ok(&format!("cyborgy {agent} {resume_args} '{RELATED_PROMPT}'"));
         assert_eq!(times_in_last_request(&model), 1);
         world.run_ok(&format!("cyborgy {agent} {resume_args} '{RELATED_PROMPT}'"));
-        assert!(times_in_last_request(&model) <= 1);
+        // Gemini does not save what a hook has added.
+        assert_eq!(times_in_last_request(&model), usize::from(agent != "gemini"));
         assert!(world.json_column("cyborgy history search 6380", "id").is_empty());
     }
 
     crate::test_each_agent!(check: claude, codex, gemini, copilot, pi);
+}
+
+#[test]
+fn an_agent_is_not_sent_a_note_from_a_file_that_it_reads_by_itself() {
+    let (world, model) = world_with_agents(&["claude"], None);
+    world.write("app/CLAUDE.md", OLD_NOTE.replace('@', ""));
+    world.run_ok("cyborgy memory import CLAUDE.md");
+    world.run_ok(&format!("cyborgy claude -p '{RELATED_PROMPT}'"));
+    assert_eq!(times_in_last_request(&model), 1);
 }
 
 #[test]

@@ -73,7 +73,12 @@ impl Weights {
     /// Reads a whole tensor.
     pub fn read(&self, name: &str, shape: &[usize]) -> io::Result<Vec<f32>> {
         let tensor = self.find(name, shape)?;
-        self.read_row(tensor, 0, tensor.length)
+        let numbers = self.read_row(tensor, 0, tensor.length)?;
+        // A copy that was interrupted can have its full size, with zeros in place of the rest.
+        if shape.len() > 1 && numbers.iter().rev().take(shape[1]).all(|number| *number == 0.0) {
+            return Err(invalid(format!("`{name}` ends in zeros, so the copy is incomplete")));
+        }
+        Ok(numbers)
     }
 
     /// Reads one row of a tensor whose rows have `width` numbers.

@@ -78,6 +78,7 @@ pub fn check_all_tables(config: &Config, app: &AppContext) -> Result<()> {
     config.server()?;
     config.release()?;
     config.history()?;
+    config.memory()?;
     sandbox::machine_settings(app)?;
     WorkerSettings::read_section(config, app)?;
     Ok(())

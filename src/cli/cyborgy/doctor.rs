@@ -12,13 +12,14 @@ use super::{ProbeTimeoutArgs, mcp, setup};
 use crate::agent::{self, Agent, Framing, Probe, Prober};
 use crate::cli::checks::{self, Check, CheckStatus};
 use crate::cli::ui::{OutputFormat, Ui};
-use crate::client::AppContext;
+use crate::client::{AppContext, model_files};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::launch::McpRegistration;
 use crate::model::{text, tool_names};
 use crate::ops::accounts::tokens::WhoAmI;
 use crate::ops::dump::FindDamagedRows;
 use crate::ops::health::CheckStore;
+use crate::ops::meaning::GetModelStatus;
 use crate::project::{FILE_NAME, Project};
 use crate::sandbox::{self, Enforcement};
 use crate::sys::config::Config;
@@ -67,6 +68,7 @@ pub async fn run(args: DoctorArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     ));
 
     if is_backend_usable {
+        checks.extend(check_sentence_model(app).await);
         let project_checks = check_project(app, prober.timeout).await;
         checks.extend(
             project_checks
@@ -80,6 +82,13 @@ pub async fn run(args: DoctorArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     }
 
     checks::report(&checks, args.format, ui)
+}
+
+/// Checks that the store's sentence model can be loaded, if it has one.
+async fn check_sentence_model(app: &AppContext) -> Option<Check> {
+    let model = app.call(GetModelStatus).await.map(|status| status.model).transpose()?;
+    let name = model.map(|id| model_files::display_name(&id));
+    Some(Check::new("model", name, "run `cyborgy memory model install` again"))
 }
 
 /// Checks that each installed agent reports its version, and that at least one is installed.

@@ -1,7 +1,7 @@
 //! Prepares searches by meaning, and keeps the documents' vectors filled in.
 //!
-//! No write makes a vector. A search first makes a few that are missing, and leaves the rest to a task
-//! in the background. A model that fails never fails a search, which then goes by words alone.
+//! A document is stored without its vector. A search waits a moment for the first few that are missing,
+//! and leaves the rest to a task in the background. A model that fails never fails a search, which then goes by words alone.
 
 mod texts;
 
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use sentence_model::vector;
 use serde::{Deserialize, Serialize};
-use tokio::sync::OwnedMutexGuard;
+use tokio::sync::{OwnedMutexGuard, oneshot};
 
 use super::{Op, OpContext};
 use crate::error::Result;
@@ -20,9 +20,11 @@ use crate::store::Store;
 use crate::store::search::model::Model;
 use crate::store::search::{Partition, Query, vectors};
 
-/// The most documents that a search waits for.
-const MAX_AWAITED_DOCUMENTS: usize = 16;
-/// The number of documents whose vectors are otherwise made and stored at a time.
+/// The amount of text that a search waits for, which takes about a tenth of a second.
+const AWAITED_TOKENS: usize = 400;
+/// The time after which it goes on without that, as when another process has the write lock.
+const MAX_WAIT: Duration = Duration::from_millis(500);
+/// The most documents whose vectors are made and stored at a time.
 const BATCH_DOCUMENTS: usize = 64;
 /// The time for which one [`UpdateVectors`] works.
 const UPDATE_DURATION: Duration = Duration::from_secs(1);
@@ -51,26 +53,39 @@ async fn embed_query(
         return Ok(None);
     }
     let Some(model) = store.model.get().await? else { return Ok(None) };
-    if let Ok(lock) = store.model.fill_lock.clone().try_lock_owned()
-        && !catch_up(store, &model, partitions).await?
-    {
-        tokio::spawn(fill_all(store.clone(), lock));
+    if let Ok(lock) = store.model.fill_lock.clone().try_lock_owned() {
+        let (sender, first_batches_done) = oneshot::channel();
+        tokio::spawn(catch_up(store.clone(), model.clone(), partitions.to_vec(), lock, sender));
+        let _ = tokio::time::timeout(MAX_WAIT, first_batches_done).await;
     }
     let vector = model.embed(vec![text.to_owned()]).await?.pop().unwrap_or_default();
     Ok(Some((model.id, vector::Query::new(vector))))
 }
 
-/// Makes the first few vectors that `partitions` lack. Returns whether those were all.
-async fn catch_up(store: &Store, model: &Arc<Model>, partitions: &[Partition]) -> Result<bool> {
-    let mut room = MAX_AWAITED_DOCUMENTS;
+/// Makes the first few vectors that `partitions` lack, and reports that through `sender`. If there
+/// may be more, it then makes all others.
+async fn catch_up(
+    store: Store,
+    model: Arc<Model>,
+    partitions: Vec<Partition>,
+    lock: OwnedMutexGuard<()>,
+    sender: oneshot::Sender<()>,
+) {
+    let mut remaining_tokens = AWAITED_TOKENS;
     for partition in partitions {
-        match fill_batch(store, model, *partition, room).await? {
-            Some(count) if count < room => room -= count,
-            Some(_) => return Ok(false),
-            None => {}
+        match fill_batch(&store, &model, partition, remaining_tokens).await {
+            Ok(Fill::Saved { token_count }) if token_count >= remaining_tokens => {
+                let _ = sender.send(());
+                return fill_all(store, lock).await;
+            }
+            Ok(Fill::Saved { token_count }) => remaining_tokens -= token_count,
+            Ok(Fill::NoneMissing | Fill::AnotherProcessWasFaster) => {}
+            Err(error) => tracing::warn!("cannot make the missing vectors: {error}"),
         }
     }
-    Ok(true)
+    // The search that comes next has to find the lock free.
+    drop(lock);
+    let _ = sender.send(());
 }
 
 /// Starts to make all missing vectors, unless there is no model, or this process is at it already.
@@ -97,21 +112,30 @@ async fn fill_next_batch(store: &Store) -> Result<bool> {
     let unfinished = vectors::unfinished_partitions(&mut *store.read().await?, model_id).await?;
     let Some(partition) = unfinished.first() else { return Ok(false) };
     let Some(model) = store.model.get().await? else { return Ok(false) };
-    Ok(fill_batch(store, &model, *partition, BATCH_DOCUMENTS).await?.is_some())
+    Ok(matches!(fill_batch(store, &model, *partition, usize::MAX).await?, Fill::Saved { .. }))
 }
 
-/// Makes up to `limit` vectors in a partition, and returns how many. Returns `None` if none is
-/// missing, or if another process was faster.
+/// The outcome of [`fill_batch`].
+enum Fill {
+    Saved { token_count: usize },
+    NoneMissing,
+    AnotherProcessWasFaster,
+}
+
+/// Makes the next missing vectors of a partition, for texts of about `max_tokens` at most.
 async fn fill_batch(
     store: &Store,
     model: &Arc<Model>,
     partition: Partition,
-    limit: usize,
-) -> Result<Option<usize>> {
+    max_tokens: usize,
+) -> Result<Fill> {
     let mut db = store.read().await?;
-    let Some(batch) = vectors::next_batch(&mut db, partition, model.id, limit).await? else {
-        return Ok(None);
+    let Some(mut batch) =
+        vectors::next_batch(&mut db, partition, model.id, BATCH_DOCUMENTS).await?
+    else {
+        return Ok(Fill::NoneMissing);
     };
+    let token_count = batch.truncate_at_tokens(max_tokens);
     let texts = texts::load(&mut db, &batch).await?;
     drop(db);
 
@@ -119,7 +143,7 @@ async fn fill_batch(
     let mut db = store.write().await?;
     let is_saved = vectors::save(&mut db, &batch, model.id, &embedded).await?;
     db.commit().await?;
-    Ok(is_saved.then_some(embedded.len()))
+    Ok(if is_saved { Fill::Saved { token_count } } else { Fill::AnotherProcessWasFaster })
 }
 
 /// Whether the store searches by meaning.

@@ -308,7 +308,7 @@ impl Op for ForgetMemory {
 }
 
 /// An operation that permanently erases a memory, whether or not it has been forgotten, together
-/// with the memories that it replaced.
+/// with the memories that it replaced. It returns the memory's whole id.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PurgeMemory {
     pub id: String,
@@ -317,30 +317,33 @@ pub struct PurgeMemory {
 impl Op for PurgeMemory {
     const NAME: &'static str = "memory/purge";
     const ACCESS: AccessLevel = AccessLevel::Workspace;
-    type Output = ();
+    type Output = String;
 
     fn max_wait(&self) -> Duration {
         ERASE_TIMEOUT
     }
 
-    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<String> {
         if cx.is_agent() {
             let message = "an agent cannot erase a note permanently";
             return Err(Error::new(ErrorKind::Forbidden, message)
                 .hint("forget it, or ask the user to purge it"));
         }
         let mut db = cx.store.write().await?;
-        let id = match table::get_owned(&mut db, cx, &self.id).await {
+        let id: String = match table::get_owned(&mut db, cx, &self.id).await {
             Ok(memory) => memory.id.into(),
             // Purging is the way to remove a damaged note. It is safe to continue, because this
             // error occurs only for a note that the caller can see, and `table::delete` checks that
             // the caller owns it.
-            Err(error) if error.kind == ErrorKind::Damaged => self.id.trim().to_lowercase(),
+            Err(error) if error.kind == ErrorKind::Damaged => {
+                table::resolve_id(&mut db, cx, &self.id).await?.ok_or(error)?
+            }
             Err(error) => return Err(error),
         };
-        delete_with_earlier_versions(&mut db, cx, id).await?;
+        delete_with_earlier_versions(&mut db, cx, id.clone()).await?;
         db.commit().await?;
-        cx.store.erase_deleted(EraseMode::Thorough).await
+        cx.store.erase_deleted(EraseMode::Thorough).await?;
+        Ok(id)
     }
 }
 

@@ -90,8 +90,9 @@ async fn fetch_memories(
 pub async fn get_owned(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Memory> {
     let Some(memory) = find(db, cx, id).await? else {
         let shown_id = text::truncate(id, MAX_SHOWN_ID_CHARS);
-        return Err(Error::not_found(format!("no memory here has the id `{shown_id}`"))
-            .hint("search for the note to get its id"));
+        return Err(Error::not_found(format!("no note here has the id `{shown_id}`"))
+            .hint("search for the note, and give four or more characters of its id")
+            .hint("to change one of the team's notes, edit its file"));
     };
     if memory.author != cx.user {
         let message =
@@ -107,6 +108,15 @@ pub async fn get_owned(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Memo
 /// Callers see their own memories, including forgotten ones that can still be restored. Of another
 /// user's memories they see only the current ones, and only if that user shares the workspace.
 pub async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Memory>> {
+    find_row(db, cx, id).await?.map(MemoryRow::into_memory).transpose()
+}
+
+/// Returns the whole id of the memory that [`find`] would return, even if that is damaged.
+pub async fn resolve_id(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<String>> {
+    Ok(find_row(db, cx, id).await?.map(|row| row.id))
+}
+
+async fn find_row(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<MemoryRow>> {
     let Some((first_id, end_id)) = ids::prefix_range(id) else { return Ok(None) };
     let query = sqlx::query_as(
         "SELECT * FROM memories WHERE id >= $1 AND id < $6 AND CASE
@@ -114,7 +124,7 @@ pub async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Me
              THEN workspace IN ($3, $5) AND (forgotten_at IS NULL OR forgotten_at >= $4)
              ELSE workspace = $3 AND forgotten_at IS NULL
                  AND owner IN (SELECT owner FROM shared_workspaces WHERE workspace = $3)
-         END LIMIT 2",
+         END ORDER BY id LIMIT 5",
     )
     .bind(first_id)
     .bind(cx.user)
@@ -122,7 +132,8 @@ pub async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Me
     .bind(restore_cutoff())
     .bind(readable_workspace(cx, MemoryScope::User))
     .bind(end_id);
-    ids::only_match(fetch_memories(db, query).await?, "notes")
+    let rows: Vec<MemoryRow> = query.fetch_all(db).await?;
+    ids::only_match(rows, "notes", |row| row.id.clone())
 }
 
 /// Returns the search partitions that the caller may search: their own for each scope, and one for

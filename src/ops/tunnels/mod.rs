@@ -201,7 +201,8 @@ impl Op for CloseTunnel {
         let sql = "SELECT id FROM tunnels WHERE owner = $1 AND id >= $2 AND id < $3 LIMIT 2";
         let query = sqlx::query_scalar(sql).bind(cx.user).bind(first_id).bind(end_id);
         let found = query.fetch_all(&mut *db).await?;
-        let id: TunnelId = ids::only_match(found, "tunnels")?.ok_or_else(not_found_error)?;
+        let id: TunnelId =
+            ids::only_match(found, "tunnels", ToString::to_string)?.ok_or_else(not_found_error)?;
         // Without a key the digest is empty, and the statement then accepts any key.
         let key_digest = self.key.as_deref().map(secret::hash_secret).unwrap_or_default();
         let deleted =

@@ -137,7 +137,9 @@ impl StoredRun {
             ids::is_prefix_of(name, &run.record.id)
                 || run.record.worktree.as_ref().is_some_and(|worktree| worktree.branch == name)
         };
-        if let Some(run) = ids::only_match(runs.filter(has_name).collect(), "runs")? {
+        if let Some(run) =
+            ids::only_match(runs.filter(has_name).collect(), "runs", |run| run.record.id.clone())?
+        {
             return Ok(run);
         }
         if record::is_run_id(name)

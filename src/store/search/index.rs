@@ -21,6 +21,7 @@ use crate::model::tokenizer;
 use crate::store::{Db, bulk_query};
 
 /// The record that one term occurs in one document.
+#[derive(Clone)]
 pub(super) struct Posting {
     pub document_number: usize,
     pub occurrences: usize,

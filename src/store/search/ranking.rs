@@ -9,6 +9,7 @@ use super::partition::{DocumentKey, Partition};
 use super::vectors;
 use super::words::WordScores;
 use crate::error::Result;
+use crate::model::prompt_match::WeighedPrompt;
 use crate::model::{exact_words, limits, tokenizer};
 use crate::store::{Db, bulk_query};
 
@@ -36,19 +37,10 @@ pub struct Match {
     pub word_score: f64,
     /// The cosine with the query, if both have a vector.
     pub cosine: Option<f64>,
-    /// The weight of each of the query's terms that the document has, by that term.
-    pub shared_terms: Vec<(String, f64)>,
-    /// The sum of the weights of all the query's terms.
-    pub query_weight: f64,
+    /// Whether the document would be a strong match if the query were a prompt.
+    pub is_strong: bool,
     /// The document's terms, with a space between them.
     terms: String,
-}
-
-impl Match {
-    /// Returns the document's length in terms.
-    pub fn term_count(&self) -> usize {
-        self.terms.split(' ').count()
-    }
 }
 
 /// Returns up to `limit` documents in `partitions` that match `query`, the best first. Among documents
@@ -83,13 +75,10 @@ pub async fn rank(
         matches = fuse(matches, query.text);
     }
     matches.truncate(limit);
-    let query_weight = words.term_weights.values().sum();
+    let prompt = WeighedPrompt { text: query.text, term_weights: words.term_weights };
     for found in &mut matches {
-        let own_terms: BTreeSet<_> = found.terms.split(' ').collect();
-        let shared =
-            words.term_weights.iter().filter(|(term, _)| own_terms.contains(term.as_str()));
-        found.shared_terms = shared.map(|(term, weight)| (term.clone(), *weight)).collect();
-        found.query_weight = query_weight;
+        found.is_strong =
+            prompt.matches_strongly(&Vec::from_iter(found.terms.split(' ')), found.cosine);
     }
     Ok(matches)
 }
@@ -125,8 +114,7 @@ async fn load_matches(
             id: row.try_get(2)?,
             word_score: words.of((partition, row.try_get(1)?)),
             cosine,
-            shared_terms: Vec::new(),
-            query_weight: 0.0,
+            is_strong: false,
             terms: row.try_get(3)?,
         });
     }
@@ -212,8 +200,7 @@ mod tests {
                 id: rank.to_string(),
                 word_score: 100.0 - rank as f64,
                 cosine: *cosine,
-                shared_terms: Vec::new(),
-                query_weight: 0.0,
+                is_strong: false,
                 terms: if *has_code { "borrow e0502" } else { "borrow" }.to_owned(),
             };
             let fused = fuse(documents.iter().enumerate().map(to_match).collect(), "why E0502?");

@@ -10,11 +10,14 @@ use super::partition::{DOCUMENTS_PER_BLOCK, DocumentKey, Partition};
 use crate::error::Result;
 use crate::store::{Db, bulk_query};
 
+/// The number of tokens that a document is assumed to have beyond its terms, for its punctuation.
+const EXTRA_TOKENS_PER_DOCUMENT: usize = 8;
+
 /// The first documents of a partition that have no vector yet.
 #[derive(PartialEq, Eq)]
 pub struct Batch {
     pub partition: Partition,
-    /// The number of the first document that the model has yet to read.
+    /// The number of the first document that has no vector.
     start: i64,
     /// The number, the id and the terms of each document. If there is none, none is left.
     documents: Vec<(i64, String, String)>,
@@ -26,9 +29,24 @@ impl Batch {
     pub fn ids(&self) -> impl Iterator<Item = &str> {
         self.documents.iter().map(|(_, id, _)| id.as_str())
     }
+
+    /// Keeps the first documents, until they have at least `token_count` tokens, and returns how many
+    /// tokens those have. The count is an estimate, which stands for the work of embedding them.
+    pub fn truncate_at_tokens(&mut self, token_count: usize) -> usize {
+        let mut total = 0;
+        for (index, (number, _, terms)) in self.documents.iter().enumerate() {
+            total += EXTRA_TOKENS_PER_DOCUMENT + terms.split(' ').count();
+            if total >= token_count {
+                self.end = number + 1;
+                self.documents.truncate(index + 1);
+                break;
+            }
+        }
+        total
+    }
 }
 
-/// Returns the partitions in which `model` has documents to read, the nearest to done first.
+/// Returns the partitions that lack vectors from `model`, the nearest to done first.
 pub async fn unfinished_partitions(db: &mut Db, model: i64) -> Result<Vec<Partition>> {
     let sql = "SELECT shelf FROM search_shelves WHERE vector_model <> $1 OR vector_next < next
                ORDER BY CASE WHEN vector_model = $1 THEN next - vector_next ELSE next END";
@@ -45,7 +63,7 @@ pub async fn count_missing(db: &mut Db, model: i64) -> Result<u64> {
     Ok(count.cast_unsigned())
 }
 
-/// Returns up to `limit` documents for `model` to read next, or `None` if it has read them all.
+/// Returns up to `limit` documents that lack a vector from `model`, or `None` if none does.
 pub async fn next_batch(
     db: &mut Db,
     partition: Partition,

@@ -8,6 +8,7 @@ use super::index::Posting;
 use super::partition::{DocumentKey, Partition};
 use crate::error::Result;
 use crate::model::bm25::CorpusStats;
+use crate::model::{prompt_match, tokenizer};
 use crate::store::{Db, bulk_query};
 
 /// A term is also taken as the start of longer ones if it has this many letters, and is in fewer than
@@ -18,9 +19,6 @@ const MAX_PREFIX_DOCUMENTS: usize = 10;
 const PREFIX_WEIGHT: f64 = 0.3;
 /// The most rows of postings that are read for one prefix in one partition.
 const MAX_PREFIX_ROWS: i64 = 256;
-/// The number of documents with none of the query's terms that are assumed for `term_weights`. Among
-/// a handful of documents, every term that occurs at all would otherwise count as a common one.
-const PADDING_DOCUMENTS: f64 = 50.0;
 
 /// The score of every document in a search, and the weight of each of the query's terms.
 pub struct WordScores {
@@ -43,14 +41,14 @@ impl WordScores {
         let mut result = Self::empty(db, partitions).await?;
         let partitions: Vec<_> = result.scores.keys().copied().collect();
         let mut postings_by_term = fetch_postings(db, &partitions, terms).await?;
-        let document_count = result.corpus.document_count + PADDING_DOCUMENTS;
-        let padded_corpus = CorpusStats { document_count, ..CorpusStats::default() };
         for term in terms {
             let postings = postings_by_term.remove(term).unwrap_or_default();
             let document_count = count_documents(&postings);
             let weight = result.corpus.term_weight(document_count);
             result.add(&postings, weight);
-            result.term_weights.insert(term.clone(), padded_corpus.term_weight(document_count));
+            let prompt_weight =
+                prompt_match::term_weight(document_count, result.corpus.document_count);
+            result.term_weights.insert(term.clone(), prompt_weight);
 
             let can_be_prefix =
                 term.chars().count() >= MIN_PREFIX_CHARS && term.chars().all(char::is_alphabetic);
@@ -142,7 +140,7 @@ async fn fetch_postings(
     Ok(by_term)
 }
 
-/// Returns one posting for each document that has a term which starts with `prefix`, and that is not
+/// Returns one posting for each document that has a word which starts with `prefix`, and that is not
 /// among the `exact` postings.
 async fn fetch_longer_terms(
     db: &mut Db,
@@ -150,6 +148,8 @@ async fn fetch_longer_terms(
     prefix: &str,
     exact: &Postings,
 ) -> Result<Postings> {
+    let stems = tokenizer::stems_shorter_than(prefix);
+    let stem_postings = fetch_postings(db, partitions, &stems).await?;
     let mut longer = Vec::new();
     for partition in partitions {
         let sql =
@@ -163,6 +163,9 @@ async fn fetch_longer_terms(
             exact.iter().filter(|(own, _)| own == partition).flat_map(|(_, postings)| postings);
         let mut seen: BTreeSet<_> = own_exact.map(|posting| posting.document_number).collect();
         let mut postings = Posting::decode_all(&rows.concat());
+        for (_, of_stem) in stem_postings.values().flatten().filter(|(own, _)| own == partition) {
+            postings.extend_from_slice(of_stem);
+        }
         postings.retain(|posting| seen.insert(posting.document_number));
         longer.push((*partition, postings));
     }

@@ -144,13 +144,14 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
 
     // Each value is attached with `=`, so that an option that takes several values cannot swallow
     // the user's prompt.
-    let mut extra_args = vec![
+    let hook_plugin = launch.prompt_hook.as_ref().map(|_| format!("--plugin-dir={overlay}"));
+    let mut extra_args = Vec::from_iter(hook_plugin);
+    extra_args.extend([
         format!("--mcp-config={overlay}/mcp.json"),
         format!("--plugin-dir={}", fs::path_to_str(&launch.plugin_dir)?),
         format!("{PROMPT_FILE_FLAG}={overlay}/prompt.md"),
         format!("--allowedTools={}", allowed_tools.join(",")),
-    ];
-    extra_args.extend(launch.prompt_hook.as_ref().map(|_| format!("--plugin-dir={overlay}")));
+    ]);
     // By default a resumed conversation keeps its first system prompt, and so would miss the role.
     let is_resuming =
         args.has_any(&["--continue", "--resume", "--from-pr"]) || args.has_short_flag(&['c', 'r']);

@@ -9,6 +9,7 @@ use serde_json::json;
 use crate::cli::ui::Ui;
 use crate::client::AppContext;
 use crate::error::Result;
+use crate::model::known_notes::KnownNotes;
 use crate::model::limits;
 use crate::session::PromptNotes;
 use crate::sys::{env, fs};
@@ -33,9 +34,8 @@ pub async fn run(app: &AppContext, ui: &Ui) -> Result<()> {
     };
     let launch_dir = app.env.var_path(env::LAUNCH_DIR);
     let app = &launch_dir.map_or_else(|| app.clone(), |dir| app.in_folder(&dir, app.role.clone()));
-    let briefed_ids = app.env.var_string(env::BRIEFED_NOTES).unwrap_or_default();
-    let notes =
-        PromptNotes::find(app, &request.prompt, Some(&request.session_id), &briefed_ids).await;
+    let briefed = KnownNotes::parse(&app.env.var_string(env::BRIEFED_NOTES).unwrap_or_default());
+    let notes = PromptNotes::find(app, &request.prompt, Some(&request.session_id), briefed).await;
     if notes.text.is_empty() {
         return Ok(());
     }

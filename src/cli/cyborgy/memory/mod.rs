@@ -219,16 +219,16 @@ async fn edit(args: EditArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let tags = tags.map(|tags| tags.iter().map(|tag| secrets.masked(tag)).collect());
     let pinned = if pin || unpin { Some(pin) } else { None };
 
-    let request = EditMemory { base_digest: None, id: id.clone(), text, scope, tags, pinned };
+    let request = EditMemory { base_digest: None, id, text, scope, tags, pinned };
     let memory = app.call(request).await?;
-    ui.status(format!("Changed {id}."));
+    ui.status(format!("Changed {}.", memory.id));
     ui.json_if_requested(format, &memory)
 }
 
 /// Erases a note and its earlier versions permanently, and discards the cached notes.
 async fn purge(args: NoteIdArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let NoteIdArgs { id, format } = args;
-    app.call(PurgeMemory { id: id.clone() }).await?;
+    let id = app.call(PurgeMemory { id }).await?;
     launch::discard_cached_notes(app)?;
     ui.status(format!(
         "Erased {id}, with its earlier versions. A session or an agent's own transcript that \

@@ -13,15 +13,15 @@ use crate::ops::meaning::{DeleteVectors, GetModelStatus, ModelStatus, UpdateVect
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Download all-MiniLM-L6-v2 (91 MB) to this machine, and read the stored notes with it
+    /// Download all-MiniLM-L6-v2 (91 MB) to this machine, and index the stored notes with it
     Install {
         /// Take the model from this sentence-transformers folder
         #[arg(long, value_name = "DIR")]
         from: Option<PathBuf>,
     },
-    /// Show whether the store has a model, and how much that has yet to read
+    /// Show whether the store has a model, and how many items are not indexed yet
     Status(OutputFormat),
-    /// Read now what the model has yet to read, as after a large import
+    /// Index the remaining items now, as after a large import
     Update {
         /// Delete all vectors first
         #[arg(long)]
@@ -51,7 +51,9 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
         Command::Remove => {
             app.refuse_agent("remove the model")?;
             let was_installed = model_files::remove(&app.dirs)?;
-            if app.backend.server_address()?.is_none() {
+            if let Some(address) = app.backend.server_address()? {
+                ui.warn(format!("your notes are searched by {address}, which keeps its model unless it runs here, as you"));
+            } else {
                 app.call(DeleteVectors).await?;
             }
             ui.status(if was_installed {
@@ -89,7 +91,7 @@ async fn install(from: Option<PathBuf>, app: &AppContext, ui: &Ui) -> Result<()>
 async fn update(app: &AppContext, ui: &Ui) -> Result<()> {
     let mut status = app.call(GetModelStatus).await?;
     let total = status.missing_vectors;
-    let bar = progress_bar("Reading {wide_bar} {pos}/{len}, {eta} left", total);
+    let bar = progress_bar("Indexing {wide_bar} {pos}/{len}, {eta} left", total);
     while status.missing_vectors > 0 {
         status = app.call(UpdateVectors).await?;
         bar.set_position(total.saturating_sub(status.missing_vectors));
@@ -107,11 +109,11 @@ fn progress_bar(template: &str, length: u64) -> ProgressBar {
 }
 
 fn describe(status: &ModelStatus) -> String {
-    match (&status.model, status.missing_vectors) {
+    match (status.model.as_deref().map(model_files::display_name), status.missing_vectors) {
         (None, _) => "Searches go by words alone. `cyborgy memory model install` adds meaning, on the machine that has the store.".to_owned(),
-        (Some(model), 0) => format!("Searches go by words and meaning, with the model {model}."),
+        (Some(model), 0) => format!("Searches go by words and meaning, with {model}."),
         (Some(model), count) => format!(
-            "The model {model} has {} left to read, which only words find so far. `cyborgy memory model update` reads the rest now.",
+            "Searches go by words and meaning, with {model}. It has {} left to index, which only words find so far. `cyborgy memory model update` indexes them now.",
             text::plural(count as usize, "item")
         ),
     }

@@ -7,7 +7,7 @@ use crate::cli::ui::Ui;
 use crate::client::BackendClient;
 use crate::error::{Error, Result};
 use crate::model::approval::{Decision, PendingApproval, Reply, Request};
-use crate::model::ids::SessionId;
+use crate::model::ids::{self, SessionId};
 use crate::model::session::Session;
 use crate::model::text;
 use crate::ops::sessions::DecideApproval;
@@ -70,7 +70,12 @@ impl RequestArgs {
         let Session { id: session, approvals, .. } = self.session.fetch_session(client).await?;
         let hint = format!("run `cyborgy sessions show {session}` to see the pending requests");
         let id = match (self.request, approvals.as_slice()) {
-            (Some(id), _) => id,
+            (Some(typed), _) if approvals.iter().any(|request| request.id == typed) => typed,
+            (Some(typed), _) => {
+                let pending_ids = approvals.iter().map(|request| request.id.clone());
+                let found = pending_ids.filter(|id| ids::is_prefix_of(&typed, &id.to_lowercase()));
+                ids::only_match(found.collect(), "requests", String::clone)?.unwrap_or(typed)
+            }
             (None, [only_request]) => only_request.id.clone(),
             (None, []) => {
                 return Err(Error::not_found("this session has no pending request").hint(hint));
