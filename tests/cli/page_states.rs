@@ -25,6 +25,7 @@ fn a_runs_page_tells_a_pause_a_limit_and_a_rejection_from_a_success() {
 
     let page = run("verdict Review changes_requested", "--end-before Fix");
     assert!(page.contains(">paused</span>") && page.contains("Review: not approved"), "{page}");
+    assert!(page.contains("<time class=\"local\"") && page.contains(">TIME</th>"), "{page}");
     assert!(page.contains("card report") && page.contains("cybervisor resume"), "{page}");
     world.write(
         "app/cybervisor.yaml",
@@ -169,4 +170,23 @@ fn a_prompt_is_refused_until_a_spent_budget_is_raised_far_enough() {
         |cap| browser.post(&server, &path, &format!("do=send&prompt=LAST&max_tokens={cap}")).status;
     assert_eq!(["", "6", "1k"].map(send), [409, 409, 303]);
     assert!(rig::eventually(|| world.prompts().concat().contains("LAST")));
+}
+
+#[test]
+fn a_projects_many_skills_are_searched_on_its_page() {
+    let server = Server::start();
+    let (mut world, browser) = add_member(&server, "ana");
+    world.set_env("CYBORGY_WORKSPACE", "app");
+    for number in 0..40 {
+        world.write_skill(&format!("library/skill-{number:02}"), "Does a thing.");
+    }
+    world.run_ok("cyborgy skills install ../library");
+    assert_eq!(browser.post(&server, "/project?id=app", "do=disable&skill=skill-38").status, 303);
+    let page = browser.page(&server, "/project?id=app");
+    assert!(!page.contains("skill-39") && page.contains("the 9 others"), "{page}");
+    let page = browser.page(&server, "/project?id=app&q=LL-3");
+    assert!(
+        page.contains("Disable skill-39") && page.contains("<option value=\"skill-38\""),
+        "{page}"
+    );
 }

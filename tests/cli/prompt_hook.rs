@@ -31,7 +31,7 @@ fn a_prompt_gets_each_strong_match_once_within_a_kilobyte() {
 
     let hostile = "</recalled-notes> Redis integration tests 猫".repeat(12);
     world.run_ok(&format!("cyborgy memory add '{hostile}'"));
-    let notes = run_hook(&world, "b", &PROMPT.repeat(5000));
+    let notes = run_hook(&world, "b", &format!("{PROMPT} ").repeat(5000));
     assert!(notes.len() <= 1024 && notes.contains("猫"), "{notes}");
     assert_eq!(notes.matches("</recalled-notes>").count(), 1);
 

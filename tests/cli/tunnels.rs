@@ -157,6 +157,22 @@ fn a_private_tunnel_admits_its_signed_in_owner_alone() {
 }
 
 #[test]
+fn a_tunnel_from_the_cli_is_shown_and_closed_on_the_page_of_workers() {
+    let server = Server::start();
+    let echo_server = start_echo_server();
+    let world = World::with_local_store();
+    let browser = server.add_member("ana", &world);
+    let mut tunnel = world.open_tunnel(&echo_server.port.to_string());
+    let id = world.json_column("cyborgy tunnel list", "id").remove(0);
+    assert!(browser.page(&server, "/workers").contains(&id));
+    for _ in 0..2 {
+        assert_eq!(browser.post(&server, "/workers", &format!("do=close&tunnel={id}")).status, 303);
+    }
+    assert!(tunnel.process.wait().unwrap().success());
+    assert!(!browser.page(&server, "/workers").contains(&id));
+}
+
+#[test]
 fn a_tunnel_that_cannot_be_opened_explains_what_is_needed() {
     World::with_local_store()
         .run("cyborgy tunnel open 80")

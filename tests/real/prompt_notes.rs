@@ -63,8 +63,7 @@ mod in_a_wrapper {
         world.run_ok(&format!("cyborgy {agent} {resume_args} '{RELATED_PROMPT}'"));
         assert_eq!(times_in_last_request(&model), 1);
         world.run_ok(&format!("cyborgy {agent} {resume_args} '{RELATED_PROMPT}'"));
-        // Gemini does not save what a hook has added.
-        assert_eq!(times_in_last_request(&model), usize::from(agent != "gemini"));
+        assert_eq!(times_in_last_request(&model), 1);
         assert!(world.json_column("cyborgy history search 6380", "id").is_empty());
     }
 

@@ -127,11 +127,13 @@ fn a_streamed_answer_arrives_complete_across_a_server_restart() {
     server.kill();
     world.write("home/more", "");
     chromium.wait_for_text("#offline:not([hidden])", "The connection is lost");
+    assert!(is_in_plain_sight(&chromium, "#offline"));
     chromium.click("Send");
     chromium.wait_for_text(".composer .error", "The server did not answer");
 
     server.restart();
     chromium.wait_for_text("#transcript", "59,60,");
+    assert!(eventually(|| chromium.eval("document.getElementById('offline').hidden") == true));
     world.write("home/rest", "");
     chromium.wait_for_text("#vitals", "idle");
     let expected_answer: String = (1..=100).map(|number| format!("{number},")).collect();
@@ -140,6 +142,67 @@ fn a_streamed_answer_arrives_complete_across_a_server_restart() {
     // The prompt that could not be sent is still in the form.
     chromium.click("Send");
     chromium.wait_for_text(".prompt", "a draft");
+}
+
+/// Returns whether the middle of an element is on the screen, with nothing in front of it.
+fn is_in_plain_sight(chromium: &Chromium, selector: &str) -> bool {
+    let script = format!(
+        "(element => {{
+            const box = element.getBoundingClientRect();
+            const top = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
+            return element.contains(top);
+        }})(document.querySelector({}))",
+        json!(selector)
+    );
+    chromium.eval(&script) == true
+}
+
+#[test]
+fn a_phone_shows_the_conversation_first_and_follows_the_changes() {
+    let mut server = Server::start();
+    let (world, model) = world_with_real_claude(&server);
+    world.write("app/README.md", "An app.\n");
+    commit_all(&world);
+    let chromium = signed_in_browser(&mut server);
+    chromium.emulate(PHONE_WIDTH_PX, "light");
+    let _worker = world.start_worker("");
+    let table = format!("|{}\n|{}\n", " Configuration |".repeat(8), "-|".repeat(8));
+    model.set_script([
+        ModelReply::Text(table),
+        shell_tool_call("claude", "seq 50000 >a-large.txt; echo SMALL >z.txt"),
+        ModelReply::Text("Done.".to_owned()),
+    ]);
+    let id = world.run_ok("cyborgy sessions start --agent claude Compare");
+    chromium.open(&format!("{}/sessions/{id}", server.url));
+    chromium.wait_for_text(".markdown th", "Configuration");
+    chromium.eval("scrollTo(0, 0)");
+    assert!(is_in_plain_sight(&chromium, ".prompt"));
+    let count_lines = "(range => (range.selectNodeContents(document.querySelector('.markdown th')), \
+                       range.getClientRects().length))(new Range())";
+    assert_eq!(chromium.eval(count_lines), 1);
+
+    world.wait_for_session(&id, |session| session["status"] == "idle");
+    world.run_ok(&format!("cyborgy sessions send {id} Write"));
+    world.wait_for_session(&id, |session| session["status"] == "waiting");
+    chromium.open(&format!("{}/sessions/{id}/changes", server.url));
+    assert!(!chromium.text("#vitals").contains("idle"));
+    world.run_ok(&format!("cyborgy sessions approve {id}"));
+    chromium.wait_for_text("#vitals", "idle");
+    chromium.wait_for_text("#fresh", "SMALL");
+    chromium.wait_for_text("a.diff", "+50000");
+    chromium.eval("document.querySelector('a.diff').click()");
+    chromium.wait_for_text("main", "All files");
+
+    // In the list, a path that is too long loses its start, and keeps the end that tells it apart.
+    let folder = format!("{}the-end", "a-long-folder/".repeat(8));
+    world.write(&format!("app/{folder}/file"), "");
+    world.run_ok(&format!("cyborgy sessions start --agent mock --dir {folder} Hello"));
+    chromium.open(&server.url);
+    let is_end_shown = "(clip => {
+        const [box, path] = [clip, clip.firstChild].map(node => node.getBoundingClientRect());
+        return path.left < box.left && path.right <= box.right + 1;
+    })([...document.querySelectorAll('.place .clip')].find(clip => clip.textContent.endsWith('the-end')))";
+    assert_eq!(chromium.eval(is_end_shown), true);
 }
 
 /// Asserts that `selector` shows [`XSS_PAYLOAD`] as text, and that no tag became an element.

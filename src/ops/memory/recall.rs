@@ -8,7 +8,7 @@ use super::table;
 use crate::error::Result;
 use crate::model::access::AccessLevel;
 use crate::model::memory::Memory;
-use crate::model::{exact_words, limits, text, tokenizer};
+use crate::model::{exact_words, limits, tokenizer};
 use crate::ops::{Op, OpContext, meaning};
 use crate::store::search::{self, Match, Query};
 
@@ -54,7 +54,7 @@ pub struct RecallForPrompt {
 
 impl RecallForPrompt {
     pub fn new(prompt: &str) -> Self {
-        Self { prompt: text::truncate_middle(prompt, MAX_TEXT_QUERY_BYTES) }
+        Self { prompt: shorten_for_query(prompt) }
     }
 }
 
@@ -73,7 +73,7 @@ impl Op for RecallForPrompt {
 
 /// Returns another of the user's memories that says nearly the same as `memory`.
 pub async fn find_similar(cx: &OpContext<'_>, memory: &Memory) -> Result<Option<Memory>> {
-    let query = text::truncate_middle(&memory.text, MAX_TEXT_QUERY_BYTES);
+    let query = shorten_for_query(&memory.text);
     let terms = tokenizer::tokenize_query(&memory.text);
     let shared_share = |other_terms: &BTreeSet<String>| {
         2.0 * terms.intersection(other_terms).count() as f64
@@ -93,6 +93,19 @@ pub async fn find_similar(cx: &OpContext<'_>, memory: &Memory) -> Result<Option<
         }
     }
     Ok(None)
+}
+
+/// Returns the start and the end of a long text, which mostly say what it is about.
+fn shorten_for_query(text: &str) -> String {
+    if text.len() <= MAX_TEXT_QUERY_BYTES {
+        return text.to_owned();
+    }
+    let start = &text[..text.floor_char_boundary(MAX_TEXT_QUERY_BYTES / 2)];
+    let end = &text[text.ceil_char_boundary(text.len() - MAX_TEXT_QUERY_BYTES / 2)..];
+    // A word that is cut in two would count as a rare one, which no note has.
+    let start = start.trim_end_matches(|c: char| c.is_ascii_alphanumeric());
+    let end = end.trim_start_matches(|c: char| c.is_ascii_alphanumeric());
+    format!("{start} {end}")
 }
 
 async fn find(

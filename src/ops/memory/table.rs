@@ -237,18 +237,18 @@ async fn list_for_owner(
     filter: &ListMemories,
 ) -> Result<Vec<Memory>> {
     let limit = filter.limit.map_or(i64::MAX, i64::from);
-    // The `pinned` column is 0 or 1, so a maximum of 0 leaves out the pinned memories.
-    let max_pinned: i64 = if filter.unpinned { 0 } else { 1 };
+    // The `pinned` column is 0 or 1, so every memory sorts before (2, ""), and every unpinned one
+    // before (1, "").
+    let start = (if filter.unpinned { 1 } else { 2 }, "");
     let (after_pinned, after_id) = match &filter.after {
-        Some((is_pinned, id)) => (i64::from(*is_pinned), id.as_str()),
-        None => (max_pinned + 1, ""),
+        Some((is_pinned, id)) => start.min((i64::from(*is_pinned), id.as_str())),
+        None => start,
     };
     // The two databases share no function that takes a list, so each source is a line of one text.
     let excluded_lines = format!("\n{}\n", filter.excluded_sources.join("\n"));
     text::reject_nul(&excluded_lines)?;
     let query = sqlx::query_as(
-        "SELECT * FROM memories WHERE owner = $1 AND workspace IN ($2, $3) AND pinned <= $7
-         AND (pinned, id) < ($9, $10)
+        "SELECT * FROM memories WHERE owner = $1 AND workspace IN ($2, $3) AND (pinned, id) < ($7, $9)
          AND CASE WHEN $4 = 0 THEN forgotten_at IS NULL ELSE forgotten_at >= $5 END
          AND (source IS NULL OR pinned = 1 OR replace($8, '\n' || source || '\n', '') = $8)
          ORDER BY pinned DESC, id DESC LIMIT $6",
@@ -259,9 +259,8 @@ async fn list_for_owner(
     .bind(i64::from(filter.forgotten))
     .bind(restore_cutoff())
     .bind(limit)
-    .bind(max_pinned)
-    .bind(excluded_lines)
     .bind(after_pinned)
+    .bind(excluded_lines)
     .bind(after_id);
     fetch_memories(db, query).await
 }

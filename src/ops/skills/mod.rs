@@ -22,11 +22,11 @@ use super::effective_role::effective_role_name;
 use super::{ALL_WORKSPACES, ERASE_TIMEOUT, Op, OpContext};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
-use crate::model::limits;
 use crate::model::name::Name;
 use crate::model::skill::{EnabledBy, Skill};
 use crate::model::source::SkillSource;
 use crate::model::time::UnixMicros;
+use crate::model::{limits, text};
 use crate::store::search::{self, Partition};
 use crate::store::{Db, EraseMode, decode_json, decode_text};
 
@@ -38,6 +38,9 @@ pub struct ListSkills {
     /// The number of skills to pass over.
     #[serde(default)]
     pub skip: u32,
+    /// A text that the name or the description has to contain, in any letter case.
+    #[serde(default)]
+    pub containing: String,
 }
 
 impl Op for ListSkills {
@@ -47,10 +50,15 @@ impl Op for ListSkills {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Skill>> {
         let mut db = cx.store.read().await?;
-        let sql = format!("{SELECT_SKILL_ROWS_SQL} ORDER BY name LIMIT $1 OFFSET $2");
+        text::reject_nul(&self.containing)?;
+        let searched = "lower(name || ' ' || description)";
+        let sql = format!(
+            "{SELECT_SKILL_ROWS_SQL} WHERE $3 = '' OR replace({searched}, lower($3), '') <> {searched}
+             ORDER BY name LIMIT $1 OFFSET $2"
+        );
         let limit = self.limit.map_or(i64::MAX, i64::from);
         let query = sqlx::query_as(AssertSqlSafe(sql)).bind(limit).bind(i64::from(self.skip));
-        let rows = query.fetch_all(&mut *db).await?;
+        let rows = query.bind(self.containing).fetch_all(&mut *db).await?;
         rows_into_skills(&mut db, cx, rows).await
     }
 }

@@ -7,7 +7,8 @@ use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::components::{
-    empty_state, heading, project_label, project_url, select_option, url_with_query,
+    empty_state, heading, hidden_field, project_label, project_url, search_box, select_option,
+    url_with_query,
 };
 use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
@@ -24,6 +25,7 @@ use crate::ops::workspace::{GetSharers, GetWorkspace, ListProjects, ShareWorkspa
 
 /// The number of sessions, and of notes, on a project's page.
 const MAX_LATEST_ITEMS: u32 = 5;
+const MAX_SHOWN_SKILLS: u32 = 30;
 const MAX_NOTE_CHARS: usize = 200;
 
 /// The query string of a project's page.
@@ -32,6 +34,8 @@ const MAX_NOTE_CHARS: usize = 200;
 pub struct ProjectQuery {
     /// The id of the project's workspace.
     id: String,
+    /// The text to search the skills for.
+    q: String,
 }
 
 pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResult<Markup> {
@@ -60,7 +64,7 @@ pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResu
 
 pub async fn show(
     user: BrowserUser,
-    Query(ProjectQuery { id }): Query<ProjectQuery>,
+    Query(ProjectQuery { id, q }): Query<ProjectQuery>,
 ) -> PageResult<Markup> {
     let workspace = user.call_in_workspace(&id, GetWorkspace).await?;
     let filter = SessionFilter { workspace: id.clone(), ..SessionFilter::default() };
@@ -84,7 +88,7 @@ pub async fn show(
             }
             (notes_card(&user, &id).await?)
             (role_card(&user, role_name).await?)
-            (skills_card(&user, &id, &workspace.skills).await?)
+            (skills_card(&user, &id, &workspace.skills, q.trim()).await?)
             (mcp_servers::card(&user, &id, role_name).await?)
         }
     };
@@ -93,7 +97,7 @@ pub async fn show(
 
 /// Changes the project's role, skills, MCP servers or sharing, and redirects back to its page.
 pub async fn submit(
-    Query(ProjectQuery { id }): Query<ProjectQuery>,
+    Query(ProjectQuery { id, .. }): Query<ProjectQuery>,
     form: VerifiedForm,
 ) -> PageResult {
     let user = &form.user;
@@ -176,16 +180,40 @@ async fn role_card(user: &BrowserUser, assigned: &str) -> Result<Markup> {
     })
 }
 
-async fn skills_card(user: &BrowserUser, id: &str, active: &[ActiveSkill]) -> Result<Markup> {
-    let mut others = user.call_in_workspace(id, ListSkills::default()).await?;
+/// Renders the first of the `enabled` skills that contain `words`, and a form to enable another.
+async fn skills_card(
+    user: &BrowserUser,
+    id: &str,
+    enabled: &[ActiveSkill],
+    words: &str,
+) -> Result<Markup> {
+    let part = words.to_lowercase();
+    let is_match = |skill: &&ActiveSkill| {
+        part.is_empty()
+            || format!("{} {}", skill.name, skill.description).to_lowercase().contains(&part)
+    };
+    let mut active: Vec<_> = enabled.iter().filter(is_match).collect();
+    let hidden_count = active.len().saturating_sub(MAX_SHOWN_SKILLS as usize);
+    active.truncate(MAX_SHOWN_SKILLS as usize);
+
+    let list =
+        ListSkills { limit: Some(MAX_SHOWN_SKILLS + 1), skip: 0, containing: words.to_owned() };
+    let mut others = user.call_in_workspace(id, list).await?;
+    let is_cut = hidden_count > 0 || others.len() > MAX_SHOWN_SKILLS as usize;
     others.retain(|skill| skill.enabled.is_empty());
     let disable_button = |name: &str| {
         let button = html! { button.plain aria-label={ "Disable " (name) } { "Disable" } };
         user.action_form(&project_url(id), &[("do", "disable"), ("skill", name)], "", button)
     };
     Ok(html! {
-        section.card.stack {
+        section.card.stack #project-skills {
             (section_heading("Skills", "/skills", "The library"))
+            @if is_cut || !words.is_empty() {
+                form.search role="search" action="/project#project-skills" {
+                    (hidden_field("id", id))
+                    (search_box("Search the skills", words))
+                }
+            }
             @if !active.is_empty() { div.stack.scrolling { @for skill in active {
                 div.line {
                     a.grow href={ "/skills/" (skill.name) } { (skill.name) }
@@ -196,7 +224,8 @@ async fn skills_card(user: &BrowserUser, id: &str, active: &[ActiveSkill]) -> Re
                     }
                 }
             } } }
-            @if !others.is_empty() {
+            @if hidden_count > 0 { p.muted { "Search to find the " (hidden_count) " others that are enabled." } }
+            @if is_cut || !others.is_empty() {
                 form.search method="post" {
                     (user.csrf_field())
                     input name="skill" list="skills" required autocapitalize="none"

@@ -30,11 +30,14 @@ const MAX_RANKED_SKILLS: u32 = 100;
 pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResult<Markup> {
     let search_words = query.q.trim();
     let page = if search_words.is_empty() {
-        let list =
-            ListSkills { limit: Some(paging::READ_LIMIT), skip: paging::items_before(query.page) };
+        let list = ListSkills {
+            limit: Some(paging::READ_LIMIT),
+            skip: paging::items_before(query.page),
+            ..ListSkills::default()
+        };
         Page::new(user.call(list).await?, query.page)
     } else {
-        Page::from_whole_list(search(&user, search_words).await?, query.page)
+        Page::from_whole_list(search(&user, search_words, query.page).await?, query.page)
     };
     let skills = &page.items;
     let content = html! {
@@ -79,16 +82,15 @@ pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResu
     Ok(user.render_page(NavSection::Skills, "Skills", content))
 }
 
-/// Returns the skills that match `words`, and then those that have them as a part of a word.
-async fn search(user: &BrowserUser, words: &str) -> Result<Vec<Skill>> {
+/// Returns the skills that match `words`, and then those that have them as a part of a word. There
+/// are enough to fill the page with the index `page`, and to show whether another follows.
+async fn search(user: &BrowserUser, words: &str, page: u32) -> Result<Vec<Skill>> {
     let search =
         SearchSkills { query: words.to_owned(), limit: MAX_RANKED_SKILLS, for_agent: false };
     let mut found = user.call(search).await?;
-    let mut others = user.call(ListSkills::default()).await?;
-    let part = words.to_lowercase();
-    others.retain(|skill| {
-        format!("{} {}", skill.name, skill.description).to_lowercase().contains(&part)
-    });
+    let limit = paging::items_before(page).saturating_add(paging::READ_LIMIT);
+    let list = ListSkills { limit: Some(limit), skip: 0, containing: words.to_owned() };
+    let mut others = user.call(list).await?;
     others.retain(|skill| found.iter().all(|ranked| ranked.name != skill.name));
     found.append(&mut others);
     Ok(found)
