@@ -217,6 +217,17 @@ impl Store {
         Ok(self.writers.begin_with(self.database.dialect().begin_write).await?)
     }
 
+    /// Begins a write transaction for work that can be left undone, unless another process keeps an
+    /// SQLite store locked. Waiting for that would also hold up the reads that share the connection.
+    pub async fn write_unless_locked(&self) -> Result<Option<Transaction>> {
+        if matches!(self.database, DatabaseLocation::Sqlite(_))
+            && sqlite::stays_locked(&mut *self.writers.acquire().await?).await?
+        {
+            return Ok(None);
+        }
+        self.write().await.map(Some)
+    }
+
     /// Returns the database's time. Unlike the local clock, it is the same for every replica.
     pub async fn now_micros(&self, db: &mut Db) -> Result<UnixMicros> {
         Ok(sqlx::query_scalar(self.database.dialect().select_now).fetch_one(db).await?)

@@ -245,6 +245,13 @@ pub fn annotate_error(error: Error, code: &str) -> Error {
     }
 }
 
+/// Returns whether another connection has the write lock, and still has it a moment later.
+pub(super) async fn stays_locked(db: &mut Db) -> Result<bool> {
+    let attempt = db.execute("PRAGMA busy_timeout = 100; BEGIN IMMEDIATE; ROLLBACK").await;
+    db.execute(CONNECTION_SETTINGS).await?;
+    Ok(attempt.is_err())
+}
+
 #[cfg(test)]
 mod tests {
     use super::super::tests::temp_store;

@@ -17,7 +17,9 @@ const NOTES: [&str; 5] = [
 const PARAPHRASE: &str = "when does the test DB get erased?";
 
 fn model_dir() -> PathBuf {
-    std::env::var_os("CYBORGY_TEST_MODEL").expect("scripts/test downloads the model").into()
+    let dir = std::env::var_os("CYBORGY_TEST_MODEL");
+    assert!(dir.is_some(), "run this through scripts/test, which downloads the model");
+    dir.unwrap().into()
 }
 
 fn install_model(world: &World) {
@@ -86,6 +88,14 @@ fn notes_skills_and_operations_are_found_by_meaning_while_the_model_is_installed
     assert_eq!(search(&world, "when is staging reset")[0], reworded);
 
     world.run_ok("cyborgy memory model update --rebuild");
+
+    // A search that cannot store a missing vector goes on without it.
+    world.write("new.md", "Lunch is at noon");
+    world.run_ok("cyborgy memory import ../new.md");
+    let other_writer = rusqlite::Connection::open(world.path("home/.cyborgy/store.db")).unwrap();
+    other_writer.execute_batch("BEGIN IMMEDIATE").unwrap();
+    assert_eq!(search(&world, "lunch")[0], "Lunch is at noon");
+    drop(other_writer);
     assert_eq!(search(&world, "rewriting history on trunk with git")[0], NOTES[1]);
     world.run_ok("cyborgy memory model remove");
     assert!(search(&world, "rewriting history on trunk with git").is_empty());

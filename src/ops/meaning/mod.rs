@@ -22,7 +22,7 @@ use crate::store::search::{Partition, Query, vectors};
 
 /// The amount of text that a search waits for, which takes about a tenth of a second.
 const AWAITED_TOKENS: usize = 400;
-/// The time after which it goes on without that, as when another process has the write lock.
+/// The time after which it goes on without that, as on a busy machine.
 const MAX_WAIT: Duration = Duration::from_millis(500);
 /// The most documents whose vectors are made and stored at a time.
 const BATCH_DOCUMENTS: usize = 64;
@@ -79,7 +79,7 @@ async fn catch_up(
                 return fill_all(store, lock).await;
             }
             Ok(Fill::Saved { token_count }) => remaining_tokens -= token_count,
-            Ok(Fill::NoneMissing | Fill::AnotherProcessWasFaster) => {}
+            Ok(Fill::NoneMissing | Fill::GaveWay) => {}
             Err(error) => tracing::warn!("cannot make the missing vectors: {error}"),
         }
     }
@@ -117,9 +117,12 @@ async fn fill_next_batch(store: &Store) -> Result<bool> {
 
 /// The outcome of [`fill_batch`].
 enum Fill {
-    Saved { token_count: usize },
+    Saved {
+        token_count: usize,
+    },
     NoneMissing,
-    AnotherProcessWasFaster,
+    /// Another process has stored those vectors meanwhile, or is busy with the store.
+    GaveWay,
 }
 
 /// Makes the next missing vectors of a partition, for texts of about `max_tokens` at most.
@@ -140,10 +143,10 @@ async fn fill_batch(
     drop(db);
 
     let embedded = model.embed(texts).await?;
-    let mut db = store.write().await?;
+    let Some(mut db) = store.write_unless_locked().await? else { return Ok(Fill::GaveWay) };
     let is_saved = vectors::save(&mut db, &batch, model.id, &embedded).await?;
     db.commit().await?;
-    Ok(if is_saved { Fill::Saved { token_count } } else { Fill::AnotherProcessWasFaster })
+    Ok(if is_saved { Fill::Saved { token_count } } else { Fill::GaveWay })
 }
 
 /// Whether the store searches by meaning.
