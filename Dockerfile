@@ -1,4 +1,4 @@
-# Two images, each from source or from a signed release. docs/install.md says how to use them.
+# Two images, each from source or from a signed release. docs/reference/install.md says how to use them.
 #
 #   docker build .                   the binary alone, on scratch
 #   docker build --target worker .   with Git and Node, for CI and for agents

@@ -1,5 +1,5 @@
 # A Cyborgy server on PostgreSQL, on the host's loopback, for a reverse proxy that adds TLS.
-# docs/server.md has the steps.
+# docs/reference/server.md has the steps.
 
 name: cyborgy
 

@@ -1,6 +1,6 @@
 //! Cyborgy gives every coding agent the same memory, skills and roles.
 //!
-//! `docs/architecture.md` describes how this crate is organized.
+//! `docs/development/architecture.md` describes how this crate is organized.
 
 // To lay out a command's future, the compiler recurses through every async function that the
 // command awaits, which takes more than the default limit.

@@ -1,4 +1,4 @@
-# Publishes the release that a tag names. docs/releasing.md lists the variable and the secret that it needs.
+# Publishes the release that a tag names. docs/development/releasing.md lists the variable and the secret that it needs.
 name: Release
 
 on:

@@ -2,7 +2,7 @@
 //!
 //! The kernel's Landlock limits what such a process may write and read (`policy`). Landlock cannot
 //! protect a file inside a writable folder, so the files there that could run code later are put
-//! back after each step (`protected`). `docs/sandbox.md` says what holds, and what does not.
+//! back after each step (`protected`). `docs/reference/sandbox.md` says what holds, and what does not.
 
 mod denials;
 mod enforcement;

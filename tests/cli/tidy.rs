@@ -38,7 +38,7 @@ fn the_cli_reference_is_current() {
         reference += &render_help_sections(&program, 1);
     }
 
-    let reference_path = repo_path("docs/cli.md");
+    let reference_path = repo_path("docs/reference/cli.md");
     if std::env::var_os("UPDATE_DOCS").is_some() {
         fs::write(&reference_path, &reference).unwrap();
     }
@@ -109,9 +109,43 @@ fn every_command_mentioned_in_the_docs_or_source_exists() {
     assert!(checked_count > 300, "the scan found too few commands to be working");
 }
 
+/// Returns the anchor that GitHub gives to a heading.
+fn anchor_of(heading: &str) -> String {
+    let is_kept = |c: &char| c.is_alphanumeric() || matches!(c, ' ' | '-' | '_');
+    heading.trim().to_lowercase().chars().filter(is_kept).collect::<String>().replace(' ', "-")
+}
+
+#[test]
+fn every_link_in_the_manual_leads_somewhere() {
+    let docs_dir = repo_path("docs");
+    let mut pages = vec![repo_path("README.md"), repo_path("CHANGELOG.md")];
+    pages.extend(rig::snapshot_tree(&docs_dir).into_keys().map(|path| docs_dir.join(path)));
+    pages.retain(|path| path.extension().is_some_and(|extension| extension == "md"));
+
+    let mut checked_count = 0;
+    for page in pages {
+        let text = fs::read_to_string(&page).unwrap();
+        let links = text.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0));
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            assert!(target.exists(), "{}: {link}", page.display());
+            if !anchor.is_empty() {
+                let target_text = fs::read_to_string(&target).unwrap();
+                let mut headings = target_text.lines().filter(|line| line.starts_with('#'));
+                let is_found =
+                    headings.any(|line| anchor_of(line.trim_start_matches('#')) == anchor);
+                assert!(is_found, "{}: {link}", page.display());
+            }
+            checked_count += 1;
+        }
+    }
+    assert!(checked_count > 200, "the scan found too few links to be working");
+}
+
 #[test]
 fn every_test_cited_in_the_security_page_exists() {
-    let page = fs::read_to_string(repo_path("docs/security.md")).unwrap();
+    let page = fs::read_to_string(repo_path("docs/reference/security.md")).unwrap();
     let cited_tests: Vec<_> = page.split('`').filter_map(|span| span.split_once(".rs::")).collect();
     for (file, test) in &cited_tests {
         // The page cites unit tests from the repository's root, and other tests from `tests/`.

@@ -18,7 +18,7 @@ fn ci_world() -> World {
 
 /// Runs the commands of one of the guide's jobs that start with `program`.
 fn run_job_commands(world: &World, job_index: usize, program: &str) {
-    let guide = std::fs::read_to_string(repo_path("docs/ci.md")).unwrap();
+    let guide = std::fs::read_to_string(repo_path("docs/guides/ci.md")).unwrap();
     let job = guide.split("```yaml").nth(job_index + 1).unwrap().split("```").next().unwrap();
     let lines = job.lines().map(|line| line.trim_start_matches([' ', '-']));
     let commands: Vec<_> = lines.filter(|line| line.starts_with(&format!("{program} "))).collect();

@@ -90,11 +90,11 @@ fn every_command_in_the_manual_works() {
 
 /// Returns the paths of the Markdown files in `docs/`, followed by that of the README.
 fn manual_pages() -> Vec<PathBuf> {
-    let mut pages: Vec<_> = repo_path("docs")
-        .read_dir()
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
+    let docs_dir = repo_path("docs");
+    let mut pages: Vec<_> = rig::snapshot_tree(&docs_dir)
+        .into_keys()
         .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
+        .map(|path| docs_dir.join(path))
         .collect();
     pages.push(repo_path("README.md"));
     pages
