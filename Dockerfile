@@ -20,15 +20,19 @@ RUN target="$(uname -m)-unknown-linux-musl" \
     && "target/$target/release/cyborgy" self stage /out/usr/local \
     && sh packaging/image-root.sh /out
 
+# Docker's legacy builder runs every stage, so this one does nothing unless it is chosen. For the same
+# reason it cannot copy `dist` by name, as that may not exist.
 FROM ${TOOLS_IMAGE} AS release
-RUN command -v minisign || { apt-get update && apt-get install --yes --no-install-recommends minisign; }
+ARG BINARY
+RUN test "$BINARY" != release || command -v minisign \
+    || { apt-get update && apt-get install --yes --no-install-recommends minisign; }
 ARG RELEASE_KEY
-COPY packaging /packaging
-COPY dist /dist
-RUN sh /packaging/install.sh --from /dist --key "$RELEASE_KEY" --prefix /verified \
+COPY . /context
+RUN test "$BINARY" != release || { \
+    sh /context/packaging/install.sh --from /context/dist --key "$RELEASE_KEY" --prefix /verified \
     && mkdir -p /out/usr/local \
     && cp -a /verified/lib/cyborgy/current/. /out/usr/local \
-    && sh /packaging/image-root.sh /out
+    && sh /context/packaging/image-root.sh /out; }
 
 # The default stands here because Buildah 1.28 overlooks an ARG's when it picks the stages to build.
 FROM ${BINARY:-source} AS root

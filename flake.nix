@@ -43,7 +43,7 @@
           # optimization.
           hardeningDisable = [ "fortify" ];
 
-          # These three sets of arguments for crane each extend the one before.
+          # `sourceArgs` is what every use of crane needs, and `buildArgs` what a compilation does.
           sourceArgs = {
             inherit (manifest) version;
             pname = manifest.name;
@@ -55,9 +55,19 @@
             CARGO_BUILD_TARGET = target;
             CARGO_BUILD_RUSTFLAGS = "-C target-feature=+crt-static";
           };
-          argsWithCachedDeps = buildArgs // { cargoArtifacts = craneLib.buildDepsOnly buildArgs; };
 
-          cyborgy = craneLib.buildPackage (argsWithCachedDeps // {
+          # By default crane checks the dependencies, builds them, and builds them again for tests.
+          # The package needs only the build.
+          packageDeps = craneLib.buildDepsOnly (buildArgs // {
+            doCheck = false;
+            cargoCheckCommand = "true";
+          });
+          # The checks have dependencies of their own, in the profile that compiles fastest.
+          debugArgs = buildArgs // { CARGO_PROFILE = "dev"; };
+          checkArgs = debugArgs // { cargoArtifacts = craneLib.buildDepsOnly debugArgs; };
+
+          cyborgy = craneLib.buildPackage (buildArgs // {
+            cargoArtifacts = packageDeps;
             doCheck = false;
             # `self stage` lays out the binary with its entry points, manual pages and completions.
             postInstall = ''
@@ -99,11 +109,11 @@
 
           # The other tests need /usr/bin, real agents or root, so only scripts/test runs them.
           checks = {
-            clippy = craneLib.cargoClippy (argsWithCachedDeps // {
+            clippy = craneLib.cargoClippy (checkArgs // {
               cargoClippyExtraArgs = "--all-targets -- -D warnings";
             });
             format = craneLib.cargoFmt sourceArgs;
-            unit = craneLib.cargoTest (argsWithCachedDeps // { cargoTestExtraArgs = "--lib"; });
+            unit = craneLib.cargoTest (checkArgs // { cargoTestExtraArgs = "--lib"; });
             smoke = pkgs.runCommand "cyborgy-smoke" { nativeBuildInputs = [ cyborgy ]; } ''
               sh ${./packaging/smoke.sh}
               touch $out

@@ -1,6 +1,6 @@
 # Defines the NixOS module `services.cyborgy.worker`, which runs a worker. It uses the package in
 # `services.cyborgy.package`, whether or not the server is enabled.
-{ config, lib, ... }:
+{ config, lib, pkgs, ... }:
 let
   inherit (lib) mkOption types;
   inherit (config.services.cyborgy) package worker;
@@ -45,7 +45,8 @@ in
       wantedBy = [ "multi-user.target" ];
       wants = [ "network-online.target" ];
       after = [ "network-online.target" ];
-      inherit (worker) path;
+      # A service's default PATH has no shell, and agents run their commands in one.
+      path = worker.path ++ [ pkgs.bash ];
       serviceConfig = {
         Type = "exec";
         User = worker.user;

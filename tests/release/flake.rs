@@ -15,7 +15,7 @@ const SERVER_SERVICE_FUNCTION: &str = r#"module: let
         lib = { mkDefault = value: value; mkIf = is: value: if is then value else null; escapeShellArgs = toString; };
         outer = module { inherit lib; pkgs.stdenv.hostPlatform.system = "x86_64-linux"; };
         config.services.cyborgy = outer.services.cyborgy // { enable = true; listen = "L"; publicUrl = "U"; environmentFile = null; };
-    in (import (builtins.head outer.imports) { inherit config lib; }).config.systemd.services.cyborgy"#;
+    in (import (builtins.head outer.imports) { inherit config lib; pkgs.bash = "BASH"; }).config.systemd.services.cyborgy"#;
 
 /// Returns a machine whose working directory has a private Nix store in `store/`, and a copy of the
 /// repository in `flake/`. The copy leaves out the files that Git ignores, as Nix does.
@@ -124,6 +124,7 @@ fn assert_nixos_service_commands(world: &World) {
     let worker_service = evaluate(world, "nixosModules.default", &worker_service_function);
     let command = worker_service["serviceConfig"]["ExecStart"].as_str().unwrap();
     assert!(command.ends_with("/bin/cyborgy worker start --foreground --name N"), "{command}");
+    assert_eq!(worker_service["path"][0], "BASH");
 }
 
 #[test]

@@ -171,3 +171,13 @@ fn as_pid_1_the_wrapper_reaps_orphans_and_forwards_signals() {
     assert_eq!(unshare.wait().unwrap().code(), Some(7));
     assert_eq!(world.read("home/zombies"), "");
 }
+
+#[test]
+fn the_release_stage_passes_without_a_release_for_a_builder_that_runs_every_stage() {
+    let host = ContainerHost::new();
+    host.world.run_ok("rm -r context/dist");
+    let mut build = host.tool_command("buildah");
+    build.args(["bud", "--pull-never", "--isolation", "chroot", "--target", "release"]);
+    build.args(["--build-arg", "TOOLS_IMAGE=localhost/base"]);
+    build.arg("context").run().assert_success();
+}
