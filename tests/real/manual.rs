@@ -12,7 +12,7 @@ use crate::real_world;
 /// The commands that cannot run here. Each entry has a text that identifies such a command, and
 /// either the file that tests a similar one or the reason why no test is needed.
 /// `tests/cli/tidy.rs` still checks that their subcommands and options exist.
-const SKIPPED_COMMANDS: [(&str, &str); 42] = [
+const SKIPPED_COMMANDS: [(&str, &str); 44] = [
     ("cargo ", "release/install.rs"),
     ("scripts/", "it runs this test"),
     ("install.sh", "release/install.rs"),
@@ -34,6 +34,8 @@ const SKIPPED_COMMANDS: [(&str, &str); 42] = [
     ("tunnel open", "cli/tunnels.rs"),
     ("tunnel close", "cli/tunnels.rs"),
     ("files get", "cli/files.rs"),
+    ("memory model install", "real/meaning.rs"),
+    ("cyborgy notify ", "cli/notifications.rs"),
     ("| source", "real/shells.rs"),
     ("cybervisor \"Add rate limiting\"  ", "real/verified_runs.rs"),
     ("limiting\" --check", "real/checks.rs"),
