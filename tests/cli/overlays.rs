@@ -60,7 +60,7 @@ fn concurrent_launches_each_get_their_own_role() {
     // The stand-in sleeps first, so that it reads its overlays while the other launches are
     // building their own and collecting garbage.
     let print_overlays_script =
-        r#"/bin/sleep 0.2; /bin/cat "${3#*=}"; /bin/ls "${2#*=}/skills"; echo "$CYBORGY_ROLE""#;
+        r#"/bin/sleep 0.2; /bin/cat "${4#*=}"; /bin/ls "${3#*=}/skills"; echo "$CYBORGY_ROLE""#;
     thread::scope(|scope| {
         for role in (0..ROLE_COUNT).cycle().take(LAUNCH_COUNT) {
             let mut command = world.command_line(&format!("cyborgy --role role-{role} claude"));

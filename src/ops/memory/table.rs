@@ -6,9 +6,9 @@
 
 use std::collections::HashSet;
 
-use sqlx::any::AnyArguments;
+use sqlx::any::{AnyArguments, AnyRow};
 use sqlx::query::QueryAs;
-use sqlx::{Any, FromRow, Row};
+use sqlx::{Any, AssertSqlSafe, FromRow, Row};
 
 use super::ListMemories;
 use crate::error::{Error, ErrorKind, Result};
@@ -108,32 +108,43 @@ pub async fn get_owned(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Memo
 /// Callers see their own memories, including forgotten ones that can still be restored. Of another
 /// user's memories they see only the current ones, and only if that user shares the workspace.
 pub async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Memory>> {
-    find_row(db, cx, id).await?.map(MemoryRow::into_memory).transpose()
+    let rows: Vec<MemoryRow> = select_by_prefix(db, cx, "*", id).await?;
+    ids::only_match(rows, "notes", |row| row.id.clone())?.map(MemoryRow::into_memory).transpose()
 }
 
 /// Returns the whole id of the memory that [`find`] would return, even if that is damaged.
 pub async fn resolve_id(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<String>> {
-    Ok(find_row(db, cx, id).await?.map(|row| row.id))
+    let rows: Vec<(String,)> = select_by_prefix(db, cx, "id", id).await?;
+    ids::only_match(rows.into_iter().map(|(id,)| id).collect(), "notes", String::clone)
 }
 
-async fn find_row(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<MemoryRow>> {
-    let Some((first_id, end_id)) = ids::prefix_range(id) else { return Ok(None) };
-    let query = sqlx::query_as(
-        "SELECT * FROM memories WHERE id >= $1 AND id < $6 AND CASE
+/// Returns `columns` of the first few memories that the caller can see and whose id starts with `id`.
+async fn select_by_prefix<R>(
+    db: &mut Db,
+    cx: &OpContext<'_>,
+    columns: &'static str,
+    id: &str,
+) -> Result<Vec<R>>
+where
+    R: for<'r> FromRow<'r, AnyRow> + Send + Unpin,
+{
+    let Some((first_id, end_id)) = ids::prefix_range(id) else { return Ok(Vec::new()) };
+    let sql = format!(
+        "SELECT {columns} FROM memories WHERE id >= $1 AND id < $6 AND CASE
              WHEN owner = $2
              THEN workspace IN ($3, $5) AND (forgotten_at IS NULL OR forgotten_at >= $4)
              ELSE workspace = $3 AND forgotten_at IS NULL
                  AND owner IN (SELECT owner FROM shared_workspaces WHERE workspace = $3)
-         END ORDER BY id LIMIT 5",
-    )
-    .bind(first_id)
-    .bind(cx.user)
-    .bind(cx.workspace())
-    .bind(restore_cutoff())
-    .bind(readable_workspace(cx, MemoryScope::User))
-    .bind(end_id);
-    let rows: Vec<MemoryRow> = query.fetch_all(db).await?;
-    ids::only_match(rows, "notes", |row| row.id.clone())
+         END ORDER BY id LIMIT 5"
+    );
+    let query = sqlx::query_as(AssertSqlSafe(sql))
+        .bind(first_id)
+        .bind(cx.user)
+        .bind(cx.workspace())
+        .bind(restore_cutoff())
+        .bind(readable_workspace(cx, MemoryScope::User))
+        .bind(end_id);
+    Ok(query.fetch_all(db).await?)
 }
 
 /// Returns the search partitions that the caller may search: their own for each scope, and one for
