@@ -225,7 +225,7 @@ fn replicas_send_each_notification_once_and_serve_a_merge_and_the_pages() {
         ("/?q=script&status=idle", "SCRIPT"),
         ("/waiting", "0"),
         ("/projects", "/project?id="),
-        ("/roles/reviewer", "0 projects"),
+        ("/roles/reviewer", "used by nothing yet"),
         ("/account", "value=\"9\""),
     ] {
         assert!(browser.page(&replicas[2], path).contains(text), "{path}");
