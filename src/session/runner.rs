@@ -313,12 +313,11 @@ impl Runner {
     async fn find_notes(&self, prompt: &str) -> PromptNotes {
         // After an agent's own command, the notes would be taken as that command's arguments.
         let is_command = prompt.trim_start().starts_with(['/', '$']);
-        let agent =
-            self.agent.as_ref().filter(|_| self.config.mode != LaunchMode::Bare && !is_command);
-        let Some((agent, briefed)) = agent.and_then(|agent| Some((agent, agent.briefed_notes()?)))
-        else {
+        if is_command || self.config.mode == LaunchMode::Bare {
             return PromptNotes::default();
-        };
+        }
+        let Some(agent) = &self.agent else { return PromptNotes::default() };
+        let Some(briefed) = agent.briefed_notes() else { return PromptNotes::default() };
         let subject = self.subject.as_deref().unwrap_or(prompt);
         PromptNotes::find(&self.app, subject, agent.conversation_id.as_deref(), briefed).await
     }

@@ -55,7 +55,8 @@ impl ModelSlot {
         let mut loaded = self.loaded.lock().await;
         loaded.take_if(|model| installed.as_ref().is_none_or(|(_, id)| *id != model.id));
         if loaded.is_none()
-            && let (Some(dir), Some((name, id))) = (&self.dir, installed)
+            && let Some(dir) = &self.dir
+            && let Some((name, id)) = installed
         {
             let model_dir = dir.join(&name);
             let inner = on_blocking_thread(move || load(&model_dir))
