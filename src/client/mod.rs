@@ -5,8 +5,10 @@
 
 pub mod credential;
 pub mod device_flow;
+pub mod dump;
 pub mod login;
 pub mod model_files;
+pub mod note_import;
 pub mod openapi;
 mod remote;
 mod retry;

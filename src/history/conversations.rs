@@ -23,7 +23,7 @@ use crate::model::text;
 use crate::model::time::duration_to_micros;
 use crate::prompt::handover::HandoverBuilder;
 
-/// The name that stands for a workspace's most recent conversation.
+/// The name that stands for a workspace's most recent conversation outside a pipeline run.
 const LAST: &str = "last";
 const MIN_ID_PREFIX_CHARS: usize = 4;
 /// How long after a launch with `--from` its conversation may begin.
@@ -31,7 +31,7 @@ const MAX_HANDOVER_DELAY: Duration = Duration::from_secs(60 * 60);
 
 const COLUMNS: &str = "number, id, agent, title, folder, home_workspace, started_at, updated_at, \
                        native_id, session, parent_id, forked_from_id, is_subagent, path, \
-                       has_content, thread";
+                       has_content, thread, is_run";
 /// The condition of a [`Filter`], whose values [`History::query_filtered`] binds.
 const FILTER_CONDITION: &str = "\
     (:workspaces IS NULL OR home_workspace IN (SELECT value FROM json_each(:workspaces))) \
@@ -66,6 +66,9 @@ pub struct Conversation {
     has_content: bool,
     #[serde(skip)]
     thread: String,
+    /// Whether a stage of a pipeline has held it, and not the user.
+    #[serde(skip)]
+    is_run: bool,
     /// The shell command that continues it. It is empty until [`Self::with_resume_command`] is called.
     pub resume: String,
 }
@@ -105,6 +108,7 @@ impl Conversation {
             path: text(13)?,
             has_content: row.get(14)?,
             thread: row.get(15)?,
+            is_run: row.get(16)?,
             resume: String::new(),
         })
     }
@@ -192,14 +196,16 @@ impl History {
         Ok(others)
     }
 
-    /// Returns the most recent conversation of `workspace` if `name` is `last`. Otherwise returns the
+    /// Returns the user's latest conversation in `workspace` if `name` is `last`. Otherwise returns the
     /// one, among those that `scope` selects, whose id starts with `name`, or whose agent or session
     /// knows it by that id.
     pub fn find(&self, name: &str, workspace: &Filter, scope: &Filter) -> Result<Conversation> {
         let name = name.trim();
         if name.eq_ignore_ascii_case(LAST) {
-            return self.list(workspace, 1)?.pop().ok_or_else(|| {
-                Error::not_found("no agent has saved a conversation in this workspace")
+            let mut conversations = self.load_conversations(workspace)?.into_iter();
+            let last = conversations.find(|found| found.is_listed() && !found.is_run);
+            return last.map(Conversation::with_resume_command).ok_or_else(|| {
+                Error::not_found("no agent has saved a conversation with you in this workspace")
                     .hint("run this in the project's folder, or see `cyborgy history list --all`")
             });
         }

@@ -72,6 +72,8 @@ CREATE TABLE session_links (
     native_id TEXT NOT NULL,
     session TEXT NOT NULL,
     workspace TEXT NOT NULL,
+    -- Whether the session is a pipeline run.
+    is_run INTEGER NOT NULL,
     PRIMARY KEY (agent, native_id)
 ) WITHOUT ROWID;
 CREATE TABLE removed_sessions (session TEXT PRIMARY KEY) WITHOUT ROWID;
@@ -95,7 +97,8 @@ INSERT INTO progress VALUES ('', 0, NULL);
 
 -- The conversations that are kept. A subagent's belongs to the session of its parent.
 CREATE VIEW kept AS
-SELECT c.*, link.session, coalesce(link.workspace, c.workspace) AS home_workspace,
+SELECT c.*, link.session, coalesce(link.is_run, 0) AS is_run,
+    coalesce(link.workspace, c.workspace) AS home_workspace,
     coalesce(link.session, c.agent || ' ' || coalesce(c.parent_id, c.native_id, c.id)) AS thread
 FROM conversations AS c
 LEFT JOIN session_links AS link

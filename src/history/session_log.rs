@@ -19,22 +19,25 @@ use crate::sys::fs;
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Entry {
-    Linked { agent: String, native_id: String, session: String, workspace: String },
+    Linked { agent: String, native_id: String, session: String, workspace: String, is_run: bool },
     Removed { session: String },
 }
 
 /// Notes that the conversation which `agent` knows as `native_id` is held for `session`.
+/// `is_run` says whether that is a pipeline run.
 pub fn link_to_session(
     app: &AppContext,
     agent: &str,
     native_id: &str,
     session: &SessionId,
+    is_run: bool,
 ) -> Result<()> {
     let entry = Entry::Linked {
         agent: agent.to_owned(),
         native_id: native_id.to_owned(),
         session: session.to_string(),
         workspace: app.client()?.caller.workspace.id,
+        is_run,
     };
     append(&app.dirs, &entry)
 }
@@ -95,9 +98,9 @@ impl History {
         for line in lines {
             offset += line.len() as u64 + 1;
             match serde_json::from_slice(&line) {
-                Ok(Entry::Linked { agent, native_id, session, workspace }) => {
-                    let sql = "REPLACE INTO session_links VALUES (?, ?, ?, ?)";
-                    self.db.execute(sql, params![agent, native_id, session, workspace])?
+                Ok(Entry::Linked { agent, native_id, session, workspace, is_run }) => {
+                    let sql = "REPLACE INTO session_links VALUES (?, ?, ?, ?, ?)";
+                    self.db.execute(sql, params![agent, native_id, session, workspace, is_run])?
                 }
                 Ok(Entry::Removed { session }) => {
                     self.db.execute("REPLACE INTO removed_sessions VALUES (?)", [session])?

@@ -48,8 +48,26 @@ struct Call {
 }
 
 impl UsageRow {
+    /// Returns the sum of `rows`.
+    pub fn total(rows: &[Self]) -> Self {
+        let mut total = Self { name: "total".to_owned(), ..Self::default() };
+        for row in rows {
+            total.add(row);
+        }
+        total
+    }
+
+    /// Returns the cost as it is shown, which says if any of it is unknown.
+    pub fn describe_cost(&self) -> String {
+        match self.cost_usd {
+            Some(cost) if self.unpriced_tokens == 0 => format!("${cost:.2}"),
+            Some(cost) => format!("${cost:.2} + unknown"),
+            None => "unknown".to_owned(),
+        }
+    }
+
     /// Adds the tokens and the cost of `other`.
-    pub fn add(&mut self, other: &Self) {
+    fn add(&mut self, other: &Self) {
         self.tokens += other.tokens;
         self.unpriced_tokens += other.unpriced_tokens;
         if let Some(cost) = other.cost_usd {

@@ -29,6 +29,9 @@ pub const IMPORT_EXPANDED_BYTES: Limit = Limit::bytes(
     128 * MIB,
     "split the file",
 );
+/// The maximum size of a file that is uploaded through a page.
+pub const UPLOAD_BYTES: Limit =
+    Limit::bytes("an uploaded file", 32 * MIB, "use the command in a terminal instead");
 /// The maximum number of files in one skill.
 pub const SKILL_FILES: Limit = Limit::count("a skill", 5000, "files", SKILL_TOO_LARGE_HINT);
 /// The maximum total size of the files in one skill.
@@ -193,7 +196,12 @@ impl Limit {
         if amount <= self.max {
             return Ok(());
         }
-        Err(Error::new(ErrorKind::TooLarge, self.to_string()).hint(self.hint))
+        Err(self.error())
+    }
+
+    /// Returns the error for an input that exceeds the limit.
+    pub fn error(&self) -> Error {
+        Error::new(ErrorKind::TooLarge, self.to_string()).hint(self.hint)
     }
 }
 

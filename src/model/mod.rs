@@ -13,6 +13,7 @@ pub mod duration;
 pub mod event;
 pub mod exact_words;
 pub mod file_content;
+pub mod folder_task;
 #[cfg(test)]
 pub mod fuzz;
 pub mod ids;

@@ -31,6 +31,37 @@ impl From<Line> for NewNote {
     }
 }
 
+/// The format of a file of notes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    Markdown,
+    JsonLines,
+}
+
+impl Format {
+    /// Returns the format that the extension of `path` indicates. For a `.txt` file or a file with no
+    /// extension, it is guessed from the content.
+    pub fn detect(path: &Path, content: &str) -> Result<Self> {
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let looks_like_json = content.trim_start_matches(['[', ' ', '\t', '\n']).starts_with('{');
+        match extension.as_str() {
+            "jsonl" | "ndjson" | "json" => Ok(Self::JsonLines),
+            "" | "txt" if looks_like_json => Ok(Self::JsonLines),
+            "" | "txt" => Ok(Self::Markdown),
+            _ if is_markdown(path) => Ok(Self::Markdown),
+            _ => Err(Error::invalid("the file is neither Markdown nor JSON Lines")
+                .hint("if the file is in one of those formats, end its name in `.md` or `.jsonl`")),
+        }
+    }
+
+    pub fn parse(self, content: &str) -> Result<Vec<NewNote>> {
+        match self {
+            Self::Markdown => from_markdown(content),
+            Self::JsonLines => from_json_lines(content),
+        }
+    }
+}
+
 /// Returns whether the name of `path` is that of a Markdown file.
 pub fn is_markdown(path: &Path) -> bool {
     let extension = path.extension().unwrap_or_default();

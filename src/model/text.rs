@@ -137,6 +137,15 @@ pub fn format_bytes(bytes: u64) -> String {
     }
 }
 
+/// Formats a number of tokens, as in `950`, `12.3k` or `4.5M`.
+pub fn format_count(count: u64) -> String {
+    let units = [(1e9, "B"), (1e6, "M"), (1e3, "k")];
+    match units.into_iter().find(|(size, _)| count as f64 >= *size) {
+        Some((size, suffix)) => format!("{:.1}{suffix}", count as f64 / size),
+        None => count.to_string(),
+    }
+}
+
 /// Formats a time to the minute, as in `2026-01-02 15:04 UTC`.
 pub fn format_time(time: jiff::Timestamp) -> String {
     time.strftime("%F %R UTC").to_string()

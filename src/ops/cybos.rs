@@ -4,7 +4,7 @@
 //! written back to that folder.
 
 use serde::{Deserialize, Serialize};
-use sqlx::FromRow;
+use sqlx_macros::FromRow;
 
 use super::skills::SaveOutcome;
 use super::{Op, OpContext, now_micros};

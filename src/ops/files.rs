@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::any::AnyRow;
 use sqlx::{AssertSqlSafe, FromRow, Row};
+use sqlx_macros::FromRow;
 
 use super::sessions::txn::SessionTxn;
 use super::{LARGE_RESPONSE_TIMEOUT, Op, OpContext};

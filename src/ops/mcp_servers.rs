@@ -1,7 +1,7 @@
 //! Defines the operations that add, list and remove third-party MCP servers.
 
 use serde::{Deserialize, Serialize};
-use sqlx::FromRow;
+use sqlx_macros::FromRow;
 
 use super::effective_role::effective_role_name;
 use super::{ALL_WORKSPACES, Op, OpContext};

@@ -92,7 +92,7 @@ pub const HANDLERS: &[OpHandler] = &[
     handler::<sessions::FinishMaintenance>(),
     handler::<sessions::RemoveWorktree>(),
     handler::<sessions::SetWorkFolder>(),
-    handler::<sessions::CheckFolder>(),
+    handler::<sessions::RequestFolderTask>(),
     handler::<sessions::ControlRun>(),
     handler::<sessions::RecordRunUndo>(),
     handler::<sessions::ClaimTurn>(),

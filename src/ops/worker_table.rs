@@ -5,7 +5,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sqlx::any::AnyArguments;
 use sqlx::query::Query;
-use sqlx::{Any, FromRow, Row};
+use sqlx::{Any, Row};
+use sqlx_macros::FromRow;
 
 use super::OpContext;
 use crate::error::Result;

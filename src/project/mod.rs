@@ -318,8 +318,18 @@ impl<'a> Project<'a> {
         items
     }
 
-    /// Withdraws every agreement to this project's file.
-    pub fn revoke_trust(&self) -> Result<()> {
+    /// Returns [`Self::trust_items`], and the servers that other users have given to the caller's role.
+    pub async fn list_trust_items(&self, client: &BackendClient<'_>) -> Result<Vec<TrustItem>> {
+        let mut items = self.trust_items();
+        let servers = self.list_servers(client).await?.into_iter();
+        let stored_servers = servers.filter(|listed| !listed.is_from_project_file);
+        items.extend(stored_servers.filter_map(|listed| listed.trust_item));
+        Ok(items)
+    }
+
+    /// Withdraws the agreements to `items`, and to every version of this project's file.
+    pub fn revoke_trust(&self, items: &[TrustItem]) -> Result<()> {
+        items.iter().try_for_each(TrustItem::revoke)?;
         trust::revoke_all(self.app, &self.trust_scope)
     }
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::client::AppContext;
 use crate::error::{IoContext, Result};
+use crate::model::folder_task::TrustSummary;
 use crate::model::text;
 use crate::sys::{env, fs};
 
@@ -19,6 +20,8 @@ pub struct TrustItem {
     pub title: String,
     /// All that it would run or fetch.
     pub detail: String,
+    /// A digest that changes whenever the item does.
+    pub digest: String,
     record: PathBuf,
     is_trusted_by_variable: bool,
 }
@@ -33,10 +36,11 @@ impl TrustItem {
         detail: String,
         identity: &str,
     ) -> Self {
-        let record = scope_dir(app, scope).join(text::digest([&title, identity]));
+        let digest = text::digest([&title, identity]);
+        let record = scope_dir(app, scope).join(&digest);
         let variable = app.env.var_string(env::TRUST).unwrap_or_default();
         let is_trusted_by_variable = variable == "1" || variable.eq_ignore_ascii_case("true");
-        Self { title, detail, record, is_trusted_by_variable }
+        Self { title, detail, digest, record, is_trusted_by_variable }
     }
 
     pub fn is_trusted(&self) -> bool {
@@ -48,12 +52,21 @@ impl TrustItem {
         self.record.exists()
     }
 
+    pub fn to_summary(&self) -> TrustSummary {
+        TrustSummary {
+            title: self.title.clone(),
+            detail: self.detail.clone(),
+            digest: self.digest.clone(),
+            is_trusted: self.is_trusted(),
+        }
+    }
+
     pub fn record(&self) -> Result<()> {
         fs::create_private_dir(&self.record.with_file_name(""))?;
         std::fs::write(&self.record, "").io_context("write", &self.record)
     }
 
-    pub fn revoke(&self) -> Result<()> {
+    pub(super) fn revoke(&self) -> Result<()> {
         remove_if_present(&self.record)
     }
 }

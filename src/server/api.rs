@@ -69,7 +69,7 @@ async fn run_op(
 }
 
 /// Returns the value of the `Content-Length` header, or `None` if it is missing or malformed.
-fn content_length(request: &Request) -> Option<usize> {
+pub fn content_length(request: &Request) -> Option<usize> {
     let header = request.headers().get(CONTENT_LENGTH)?;
     header.to_str().ok()?.parse().ok()
 }

@@ -40,6 +40,7 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Recorder {
     lease: Lease,
     lease_ttl: Duration,
+    is_pipeline: bool,
     queue: mpsc::UnboundedSender<QueueItem>,
     /// Has one permit for each free byte of the buffer.
     free_bytes: Arc<Semaphore>,
@@ -158,6 +159,9 @@ impl Recorder {
         let recorder = Self {
             lease: uploader.lease.clone(),
             lease_ttl: uploader.lease_ttl,
+            is_pipeline: open_request
+                .as_ref()
+                .is_some_and(|open| open.kind == SessionKind::Pipeline),
             queue,
             free_bytes: Arc::new(Semaphore::new(BUFFER_BYTES)),
             status: uploader.status.subscribe(),
@@ -239,6 +243,16 @@ impl Recorder {
         if self.status.clone().wait_for(|status| status.is_stopped).await.is_err() {
             std::future::pending().await
         }
+    }
+
+    /// Returns whether the user has stopped the turn.
+    pub fn is_stopped(&self) -> bool {
+        self.status.borrow().is_stopped
+    }
+
+    /// Returns whether the session is a pipeline run.
+    pub fn is_pipeline(&self) -> bool {
+        self.is_pipeline
     }
 
     pub fn is_lease_lost(&self) -> bool {

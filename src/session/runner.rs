@@ -379,6 +379,7 @@ impl Runner {
                     known_agent.name,
                     id,
                     &recorder.lease().session,
+                    recorder.is_pipeline(),
                 );
             }
             agent.conversation_id = Some(id.clone());

@@ -19,6 +19,9 @@ pub const ROLE: &str = "CYBORGY_ROLE";
 pub const AGENT: &str = "CYBORGY_AGENT";
 /// The session for which an agent is running a turn. A worker sets it.
 pub const SESSION: &str = "CYBORGY_SESSION";
+/// The secret that identifies the session of a new pipeline run. A worker sets it for a run that it
+/// starts, so that the run's page is known beforehand.
+pub const RUN_SESSION_KEY: &str = "CYBORGY_RUN_SESSION_KEY";
 /// The path of the socket to which an agent sends its store requests. The runner that started the
 /// agent listens on it.
 pub const SOCKET: &str = "CYBORGY_SOCKET";

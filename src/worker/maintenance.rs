@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::context::WorkerContext;
-use super::run_control;
+use super::{folder_task, run_control};
 use crate::client::Backoff;
 use crate::error::{ErrorKind, Result};
 use crate::ops::sessions::{FinishMaintenance, MaintenanceJob, MaintenanceReport, MaintenanceTask};
@@ -61,11 +61,8 @@ async fn perform(worker: &WorkerContext, job: &MaintenanceJob) -> Result<Mainten
             .await?;
             report.merge = Some(outcome);
         }
-        MaintenanceTask::CheckFolder { folder, needs_repository } => {
-            let dir = worker.settings.resolve_allowed_dir(Path::new(folder))?;
-            if *needs_repository {
-                session::require_repository(&dir)?;
-            }
+        MaintenanceTask::InFolder { folder, task } => {
+            report = folder_task::perform(worker, folder, task).await?;
         }
         MaintenanceTask::ControlRun { folder, run_id, action } => {
             report.notices =
@@ -82,6 +79,9 @@ fn mask_secrets(worker: &WorkerContext, result: &mut Result<MaintenanceReport>) 
         Ok(report) => {
             for notice in &mut report.notices {
                 secrets.mask(notice);
+            }
+            for item in &mut report.trust_items {
+                secrets.mask(&mut item.detail);
             }
         }
         Err(error) => secrets.mask(&mut error.message),

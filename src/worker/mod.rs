@@ -10,12 +10,14 @@
 
 mod context;
 mod dispatch;
+mod folder_task;
 mod inventory;
 mod ipc;
 mod launcher;
 mod maintenance;
 mod manager;
 mod manager_state;
+mod own_command;
 mod run_control;
 mod serve;
 mod settings;

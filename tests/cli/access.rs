@@ -214,9 +214,9 @@ fn requests(
         ("sessions/withdraw", Full, json!({"session": id, "turn": 1})),
         ("sessions/merge", Full, json!({"session": id})),
         (
-            "sessions/check-folder",
+            "sessions/folder-task",
             Full,
-            json!({"session": id, "worker": id, "folder": {"path": "."}, "needs_repository": false}),
+            json!({"id": id, "worker": id, "folder": {"path": "."}, "task": "revoke_trust"}),
         ),
         (
             "sessions/control-run",

@@ -9,7 +9,7 @@ const WORKSPACE: &str = "example.com/acme/app";
 
 /// Posts a form twice, as a double tap does. Both must succeed.
 #[track_caller]
-fn post_twice(browser: &WebSession, server: &Server, path: &str, form: &str) {
+pub fn post_twice(browser: &WebSession, server: &Server, path: &str, form: &str) {
     for _ in 0..2 {
         let response = browser.post(server, path, form);
         assert_eq!(response.status, 303, "{form}: {}", response.body);
@@ -195,21 +195,13 @@ fn an_api_is_uploaded_and_its_key_is_replaced() {
         MockHttpServer::reply(stream, "302 Found\r\nLocation: /moved", "")
     });
     let upload = |browser: &WebSession, document: &str| {
-        let home_page = browser.send("GET", &server.url, "");
         let fields = [
-            ("csrf_token", home_page.form_field("csrf_token")),
             ("name", "billing"),
             ("base_url", &api.url()),
             ("auth", "bearer"),
             ("secret", "first-credential"),
-            ("document\"; filename=\"billing.yaml", document),
         ];
-        let parts = fields.map(|(name, value)| {
-            format!("--B\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n{value}\r\n")
-        });
-        let headers =
-            [("Cookie", &*browser.cookie), ("Content-Type", "multipart/form-data; boundary=B")];
-        send("POST", &format!("{}/add-api", server.url), &headers, &(parts.concat() + "--B--\r\n"))
+        browser.upload(&server, "/add-api", &fields, ["document", "billing.yaml", document])
     };
     // The comment makes the document larger than any other form may be.
     let comment = "# padding\r\n".repeat(500_000);

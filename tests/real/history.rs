@@ -165,6 +165,17 @@ fn codex_carries_on_where_claude_met_its_limit_and_hands_all_of_it_on() {
     assert_eq!(only_hit(&world, "task")["id"], **id);
 }
 
+#[test]
+fn last_is_the_users_conversation_and_not_that_of_a_later_run() {
+    let (world, model) = real_world();
+    run_bare(&world, &model, "claude", "PROMPT", "zebra", &[reply("The walrus.")]);
+    world.write("app/cybervisor.yaml", "stages: [{name: Build, prompt_template: otter}]");
+    model.set_script([reply("The badger.")]);
+    world.run("cybervisor 'Build it' --agent claude --no-check");
+    assert!(only_hit(&world, "badger")["session"].is_string());
+    assert_eq!(world.run_json("cyborgy history show last")["title"], "zebra");
+}
+
 fn adopt(agent: &str) {
     let (world, model) = real_world();
     run_bare(&world, &model, agent, "PROMPT", "zebra", &[reply("The walrus.")]);

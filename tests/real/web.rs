@@ -387,6 +387,12 @@ fn seed_all_pages(
         ("operations", "/apis?q=invoice".to_owned()),
         ("forgotten", "/memory?forgotten=true".to_owned()),
         ("skill", "/skills/release".to_owned()),
+        ("skill-editor", "/skills/release/edit?file=SKILL.md".to_owned()),
+        ("add-skills", "/add-skills".to_owned()),
+        ("new-run", "/pipelines/new".to_owned()),
+        ("trust", "/trust".to_owned()),
+        ("merge", "/project/merge?id=github.com/acme/other".to_owned()),
+        ("usage", "/usage".to_owned()),
         ("role", "/roles/reviewer".to_owned()),
         ("cybo", "/cybos/atlas".to_owned()),
     ]

@@ -25,7 +25,7 @@ use crate::pipeline::{
 };
 use crate::pipeline::{sealed_record, worktree};
 use crate::sandbox;
-use crate::sys::signals;
+use crate::sys::{env, signals};
 
 /// How often to check for a shutdown signal while the summary waits for a blocked stderr.
 const SHUTDOWN_POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -164,6 +164,12 @@ fn parse_check(command: &str) -> Result<String> {
 
 /// Starts a new run in the current directory, and returns the exit code for its outcome.
 pub async fn start(args: RunArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
+    let session_key = app.env.var_string(env::RUN_SESSION_KEY);
+    // A run that one of this run's commands starts needs a session of its own.
+    let mut app = app.clone();
+    app.env.unset(env::RUN_SESSION_KEY);
+    let app = &app;
+
     sandbox::check_interrupted_steps(app)?;
     let (definition, settings) = validate::load_for_run(args.config.as_deref(), app, ui)?;
     let first_stage_index = match &args.start_stage {
@@ -172,6 +178,7 @@ pub async fn start(args: RunArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     };
     let first_stage = definition.pipeline.stages.get(first_stage_index);
     let mut record = RunRecord::new()?;
+    record.session_key = session_key;
     record.config_path = args.config;
     record.progress.next_stage = first_stage.map(|stage| stage.name.clone());
     args.options.apply_to(&mut record);

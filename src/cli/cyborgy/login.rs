@@ -7,6 +7,7 @@ use super::config::{validate_address, warn_if_env_overrides};
 use super::dump;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::credential::{Credential, TokenStore};
+use crate::client::dump::format_counts;
 use crate::client::{AppContext, Backend, DatabaseLocation, RemoteBackend, device_flow, login};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::address::ServerAddress;
@@ -168,7 +169,7 @@ async fn offer_to_copy_embedded_store(
     }
     ui.status(format!(
         "The embedded store, which is not used while you are logged in, holds {}.",
-        dump::format_counts(&record_counts)
+        format_counts(&record_counts)
     ));
     let question = "Copy that to the server? Notes stay private to you; skills, roles and cybos become \
                     the team's.";

@@ -23,16 +23,9 @@ pub struct TrustArgs {
 pub async fn run(args: TrustArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     app.refuse_agent("give or withdraw trust")?;
     let project = Project::find(app, app.env.cwd()?)?;
-    let mut items = project.trust_items();
-    let servers = project.list_servers(&app.client()?).await?.into_iter();
-    items.extend(
-        servers
-            .filter(|listed| !listed.is_from_project_file)
-            .filter_map(|listed| listed.trust_item),
-    );
+    let mut items = project.list_trust_items(&app.client()?).await?;
     if args.revoke {
-        items.iter().try_for_each(TrustItem::revoke)?;
-        project.revoke_trust()?;
+        project.revoke_trust(&items)?;
         ui.status("Nothing is trusted here any more.");
         return Ok(());
     }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use sqlx::FromRow;
+use sqlx_macros::FromRow;
 
 use super::throttle::{throttle, throttle_peer};
 use super::{TokenKind, begin_authenticated_write, issue_token};

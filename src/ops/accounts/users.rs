@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sqlx::FromRow;
+use sqlx_macros::FromRow;
 
 use super::{TokenKind, begin_authenticated_write, issue_token};
 use crate::error::{Error, Result};

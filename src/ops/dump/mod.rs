@@ -11,7 +11,7 @@ mod import;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use sqlx::FromRow;
+use sqlx_macros::FromRow;
 
 pub use self::export::{ExportDump, ExportPage, FindDamagedRows};
 pub use self::import::{ImportDump, ImportReport};

@@ -9,6 +9,7 @@ use std::collections::HashSet;
 use sqlx::any::{AnyArguments, AnyRow};
 use sqlx::query::QueryAs;
 use sqlx::{Any, AssertSqlSafe, FromRow, Row};
+use sqlx_macros::FromRow;
 
 use super::ListMemories;
 use crate::error::{Error, ErrorKind, Result};

@@ -6,7 +6,7 @@ mod target;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sqlx::FromRow;
+use sqlx_macros::FromRow;
 
 use self::target::Notification;
 pub use self::target::{NotifyTarget, WebhookFormat};

@@ -10,6 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sqlx::any::AnyRow;
 use sqlx::{FromRow, Row};
+use sqlx_macros::FromRow;
 use tokio::time::Instant;
 
 use super::expiry::expire_leases;

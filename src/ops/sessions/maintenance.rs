@@ -12,6 +12,7 @@ use super::maintenance_table::{AWAITED_TASK_TTL, MaintenanceJob, MaintenanceKind
 use super::worktree::{self, MergeOutcome};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
+use crate::model::folder_task::TrustSummary;
 use crate::model::ids::{SessionId, WorkerId};
 use crate::model::limits;
 use crate::model::session::Session;
@@ -33,6 +34,12 @@ pub struct MaintenanceReport {
     /// The result, if the task was to merge.
     #[serde(default)]
     pub merge: Option<MergeOutcome>,
+    /// The session that the task has started.
+    #[serde(default)]
+    pub new_session: Option<SessionId>,
+    /// All that needs trust in the folder, if the task was about trust.
+    #[serde(default)]
+    pub trust_items: Vec<TrustSummary>,
 }
 
 impl MaintenanceReport {

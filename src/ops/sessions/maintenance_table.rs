@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::model::budget::Budget;
+use crate::model::folder_task::FolderTask;
 use crate::model::ids::{JobId, SessionId, WorkerId};
 use crate::model::time::UnixMicros;
-use crate::store::Db;
+use crate::store::{Db, decode_json};
 use crate::sys;
 
 /// How long a task stays requested after the client last asked for the result. One that
@@ -29,8 +31,8 @@ pub enum MaintenanceTask {
     /// End the warm agent, commit the worktree's changes with `message`, and merge them into the
     /// branch that is checked out in `source_folder`.
     Merge { source_folder: String, base_commit: Option<String>, message: String },
-    /// Check that a session could work in `folder`. The session does not exist yet.
-    CheckFolder { folder: String, needs_repository: bool },
+    /// Do `task` in `folder`. The session need not exist.
+    InFolder { folder: String, task: FolderTask },
     /// Act on the pipeline run `run_id`, which was started in `folder` on the worker's machine.
     ControlRun { folder: String, run_id: String, action: RunAction },
 }
@@ -57,7 +59,7 @@ pub enum MaintenanceKind {
     EndAgent,
     RemoveWorktree,
     Merge,
-    CheckFolder,
+    InFolder,
     ControlRun,
 }
 
@@ -84,7 +86,7 @@ pub async fn request(
         MaintenanceTask::EndAgent => MaintenanceKind::EndAgent,
         MaintenanceTask::RemoveWorktree { .. } => MaintenanceKind::RemoveWorktree,
         MaintenanceTask::Merge { .. } => MaintenanceKind::Merge,
-        MaintenanceTask::CheckFolder { .. } => MaintenanceKind::CheckFolder,
+        MaintenanceTask::InFolder { .. } => MaintenanceKind::InFolder,
         MaintenanceTask::ControlRun { .. } => MaintenanceKind::ControlRun,
     };
     let ttl = if kind == MaintenanceKind::EndAgent { END_AGENT_TTL } else { AWAITED_TASK_TTL };
@@ -118,6 +120,25 @@ pub async fn is_pending(
                WHERE session = $1 AND kind = $2 AND result IS NULL AND expires_at > $3";
     let query = sqlx::query(sql).bind(session_id).bind(<&str>::from(kind)).bind(now);
     Ok(query.fetch_optional(db).await?.is_some())
+}
+
+/// Returns whether a task of this kind has been requested for the session lately, and has not failed.
+pub async fn is_pending_or_done(
+    db: &mut Db,
+    owner: &str,
+    session_id: &SessionId,
+    kind: MaintenanceKind,
+    now: UnixMicros,
+) -> Result<bool> {
+    let sql = "SELECT result FROM maintenance
+               WHERE owner = $1 AND session = $2 AND kind = $3 AND expires_at > $4";
+    let query =
+        sqlx::query_scalar(sql).bind(owner).bind(session_id).bind(<&str>::from(kind)).bind(now);
+    let row: Option<Option<String>> = query.fetch_optional(db).await?;
+    let Some(result) = row else { return Ok(false) };
+    let Some(json) = result else { return Ok(true) };
+    let result: Result<IgnoredAny> = decode_json(&json, "a maintenance job's result")?;
+    Ok(result.is_ok())
 }
 
 /// Withdraws each of a session's tasks but that to end its agent, and deletes their results.

@@ -13,7 +13,7 @@ mod control;
 mod diff;
 mod events;
 pub(super) mod expiry;
-mod folder_check;
+mod folder_task;
 mod lease;
 mod maintenance;
 pub(super) mod maintenance_table;
@@ -37,7 +37,7 @@ pub use self::control::{
 pub use self::diff::{GetDiff, SaveDiff};
 pub(super) use self::events::EventRow;
 pub use self::events::{ReadEvents, SessionPage};
-pub use self::folder_check::CheckFolder;
+pub use self::folder_task::RequestFolderTask;
 pub use self::lease::{ClaimTurn, ClaimedTurn, OpenSession, SetWorkFolder};
 pub use self::maintenance::{
     AwaitMaintenance, FinishMaintenance, MaintenanceReport, MaintenanceState,

@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sqlx::{AssertSqlSafe, FromRow};
+use sqlx::AssertSqlSafe;
+use sqlx_macros::FromRow;
 
 pub use self::read::{GetSkillChunks, GetSkillFile, SkillFile, read_files};
 pub use self::save::{SaveOutcome, SaveSkill, SavedSkill, SkillOrigin};

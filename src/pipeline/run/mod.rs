@@ -78,7 +78,7 @@ pub async fn run(
     reporter: &dyn RunReporter,
     interrupt: &watch::Sender<bool>,
 ) -> Result<Report> {
-    let recording = RecordingReporter::start(plan, record, reporter)?;
+    let recording = RecordingReporter::start(plan, record, start_mode, reporter)?;
     let secrets = plan.app.env.secrets();
     let journal = Journal { run_id: record.id.clone(), run_dir, reporter: &recording, secrets };
     let run = Run {
@@ -98,8 +98,10 @@ pub async fn run(
     };
     if let Ok((outcome, report)) = &result {
         recording.record_report(&plan.app, record, report);
-        // An interrupted run has to exit at once.
-        if report.has_changed_files() && !matches!(outcome, RunOutcome::Interrupted) {
+        // A run that has got a signal has to exit at once.
+        let has_got_signal =
+            matches!(outcome, RunOutcome::Interrupted) && !recording.recorder().is_stopped();
+        if report.has_changed_files() && !has_got_signal {
             recording.save_diff(&plan.app, record).await;
         }
     }

@@ -16,6 +16,7 @@ use crate::model::session::SessionKind;
 use crate::model::text;
 use crate::pipeline::graph::outcome::RunOutcome;
 use crate::pipeline::report::Report;
+use crate::pipeline::run_dir::StartMode;
 use crate::pipeline::run_dir::journal::{JournalEntry, JournalStatus, RunReporter};
 use crate::pipeline::run_dir::record::RunRecord;
 use crate::pipeline::stored_run::{self, StoredRun};
@@ -73,9 +74,10 @@ impl<'a> RecordingReporter<'a> {
     pub fn start(
         plan: &RunPlan,
         record: &mut RunRecord,
+        start_mode: StartMode,
         inner: &'a dyn RunReporter,
     ) -> Result<Self> {
-        let is_new_session = record.session_key.is_none();
+        let is_new_session = start_mode != StartMode::Resumed || record.session_key.is_none();
         let session_key = record.session_key.get_or_insert(sys::new_id()?).clone();
         let objective = plan.app.env.secrets().masked(&record.objective);
         let title = if objective.is_empty() { "A pipeline run" } else { &objective };

@@ -17,8 +17,8 @@ pub async fn add(form: &VerifiedForm) -> Result<Markup> {
         base_url: form.non_empty("base_url"),
         auth: form.parsed("auth")?,
         secret: form.non_empty("secret"),
-        force: form.non_empty("force").is_some(),
-        allows_http: form.non_empty("allow_http").is_some(),
+        force: form.is_ticked("force"),
+        allows_http: form.is_ticked("allow_http"),
     };
     let LoadedApi { add, skipped, .. } = match (form.non_empty("spec"), form.text("document")) {
         (Some(address), document) if document.is_empty() => registration.load_url(&address).await?,

@@ -74,6 +74,21 @@ pub fn secret_card(title: &str, text: &str, secret: &str) -> Markup {
     }
 }
 
+/// Renders a card that says what a form has done, with a paragraph for each line of `details`.
+pub fn result_card(title: &str, details: &[String]) -> Markup {
+    html! {
+        section.card.reveal role="status" {
+            h2 { (title) }
+            @for detail in details { p.text { (render_inline_code(detail)) } }
+        }
+    }
+}
+
+/// Renders a checkbox with its label.
+pub fn checkbox(name: &str, label: &str) -> Markup {
+    html! { label.check { input type="checkbox" name=(name); (label) } }
+}
+
 /// Renders an error's message and hints as an alert. Renders nothing if there is no error.
 ///
 /// A hint that names an option of the user's command line is left out, as a form has no options.
@@ -81,7 +96,7 @@ pub fn error_alert(error: Option<&Error>) -> Markup {
     html! {
         @if let Some(error) = error {
             div.error role="alert" {
-                p { (render_inline_code(&error.message)) "." }
+                p.text { (render_inline_code(error.message.trim_end_matches('.'))) "." }
                 @for hint in error.hints.iter().filter(|hint| !hint.contains("`--")) {
                     p { (render_inline_code(hint)) "." }
                 }

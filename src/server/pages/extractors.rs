@@ -17,7 +17,7 @@ use super::account::sign_in_page;
 use super::browser::BrowserSession;
 use super::layout::{NavSection, html_document, logo_link, nav_menu};
 use super::{PageError, PageResult};
-use crate::client::AppContext;
+use crate::client::{AppContext, Backend, SharedClient};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::{AccessLevel, DEFAULT_OWNER, Principal};
 use crate::model::limits::Limit;
@@ -25,7 +25,8 @@ use crate::model::name::Name;
 use crate::model::workspace::Caller;
 use crate::model::{limits, text};
 use crate::ops::{self, Op};
-use crate::server::App;
+use crate::server::api::content_length;
+use crate::server::{App, memory_budget};
 use crate::sys;
 
 /// The placeholder workspace id for pages that are not about any project, which is most of them.
@@ -44,6 +45,9 @@ pub struct VerifiedForm {
     pub user: BrowserUser,
     /// The name and value of each field. A name can occur several times.
     fields: Vec<(String, String)>,
+    /// The name of the file that was uploaded, if any.
+    file_name: String,
+    _upload_permit: memory_budget::Permit,
 }
 
 impl FromRequestParts<Arc<App>> for BrowserUser {
@@ -87,42 +91,69 @@ impl FromRequest<Arc<App>> for VerifiedForm {
         let has_files =
             content_type.is_some_and(|value| value.as_bytes().starts_with(b"multipart/"));
         let request = Request::from_parts(parts, body);
-        let fields =
-            if has_files { read_upload(request).await } else { read_fields(request).await };
-        let fields = fields.map_err(error_page)?;
-
-        let form = Self { user, fields };
+        let form = if has_files {
+            Self::read_upload(user, request).await
+        } else {
+            Self::read_fields(user, request).await
+        };
+        let form = form.map_err(error_page)?;
         let csrf_token = form.text("csrf_token");
         form.user.browser.verify_csrf_token(&csrf_token).map_err(error_page)?;
         Ok(form)
     }
 }
 
-async fn read_fields(request: Request) -> Result<Vec<(String, String)>> {
-    match Form::from_request(request, &()).await {
-        Ok(Form(fields)) => Ok(fields),
-        Err(rejection) => Err(unreadable_form_error(rejection.status(), limits::PROMPT_BYTES)),
+impl VerifiedForm {
+    async fn read_fields(user: BrowserUser, request: Request) -> Result<Self> {
+        let Form(fields) = Form::from_request(request, &())
+            .await
+            .map_err(|error| unreadable_form_error(error.status(), limits::PROMPT_BYTES))?;
+        Ok(Self { user, fields, file_name: String::new(), _upload_permit: None })
     }
-}
 
-/// Reads a form that can have files. The text of a file is the value of its field.
-async fn read_upload(request: Request) -> Result<Vec<(String, String)>> {
-    let to_error = |status| unreadable_form_error(status, limits::OPENAPI_BYTES);
-    let mut form =
-        Multipart::from_request(request, &()).await.map_err(|error| to_error(error.status()))?;
-    let mut fields = Vec::new();
-    while let Some(field) = form.next_field().await.map_err(|error| to_error(error.status()))? {
-        let name = field.name().unwrap_or_default().to_owned();
-        let source = field.file_name().unwrap_or(&name).to_owned();
-        let bytes = field.bytes().await.map_err(|error| to_error(error.status()))?;
-        fields.push((name, text::decode(&bytes).map_err(|error| error.with_context(source))?));
+    /// Reads a form that can have a file. The text of the file is the value of its field.
+    async fn read_upload(user: BrowserUser, request: Request) -> Result<Self> {
+        let permit = memory_budget::reserve_request(content_length(&request)).await;
+        let to_error = |status| unreadable_form_error(status, limits::UPLOAD_BYTES);
+        let mut parts = Multipart::from_request(request, &())
+            .await
+            .map_err(|error| to_error(error.status()))?;
+        let mut fields = Vec::new();
+        let mut file_name = String::new();
+        while let Some(field) =
+            parts.next_field().await.map_err(|error| to_error(error.status()))?
+        {
+            let name = field.name().unwrap_or_default().to_owned();
+            let source = field.file_name().unwrap_or(&name).to_owned();
+            if field.file_name().is_some() {
+                file_name.clone_from(&source);
+            }
+            let bytes = field.bytes().await.map_err(|error| to_error(error.status()))?;
+            fields.push((name, text::decode(&bytes).map_err(|error| error.with_context(source))?));
+        }
+        Ok(Self { user, fields, file_name, _upload_permit: permit })
     }
-    Ok(fields)
+
+    /// Returns the name and the text of the file that was uploaded in the field `file`.
+    pub fn take_file(&mut self) -> Result<(String, String)> {
+        let field = self.fields.iter_mut().find(|(name, _)| name == "file");
+        match field {
+            Some((_, content)) if !self.file_name.is_empty() => {
+                Ok((self.file_name.clone(), std::mem::take(content)))
+            }
+            _ => Err(Error::invalid("no file is chosen")),
+        }
+    }
+
+    /// Returns whether the box with this name is ticked.
+    pub fn is_ticked(&self, name: &str) -> bool {
+        self.non_empty(name).is_some()
+    }
 }
 
 fn unreadable_form_error(status: StatusCode, limit: Limit) -> Error {
     if status == StatusCode::PAYLOAD_TOO_LARGE {
-        return Error::new(ErrorKind::TooLarge, limit.to_string());
+        return limit.error();
     }
     Error::invalid("the form did not arrive whole").hint("send it again")
 }
@@ -157,6 +188,13 @@ impl BrowserUser {
         self.run_op(new_caller(NO_WORKSPACE, role), op).await
     }
 
+    /// Returns a client that acts as this user in `workspace`, for code that commands use too. Such
+    /// code has to run detached, so that a browser which disconnects cuts off no transaction.
+    pub fn client_in(&self, workspace: &str) -> SharedClient {
+        let backend = Backend::for_principal(&self.app.store, self.principal.clone());
+        SharedClient { backend: Arc::new(backend), caller: new_caller(workspace, None) }
+    }
+
     /// Fails unless the user has this level of access. Operations check access themselves, so only
     /// a page that does more than call operations needs this.
     pub fn require_access(&self, access: AccessLevel) -> Result<()> {
@@ -174,6 +212,14 @@ impl BrowserUser {
     /// Renders the hidden field that carries the CSRF token. Every form that posts needs it.
     pub fn csrf_field(&self) -> Markup {
         self.browser.csrf_field()
+    }
+
+    /// Renders the hidden fields of a form that has to act only once, however often it is sent.
+    pub fn idempotent_form_fields(&self) -> Result<Markup> {
+        Ok(html! {
+            (self.csrf_field())
+            input type="hidden" name="idempotency_key" value=(sys::new_id()?);
+        })
     }
 
     /// Returns a command line for the user to type: the program's name, followed by `args`.

@@ -7,12 +7,15 @@ use serde::Deserialize;
 use super::PageResult;
 use super::components::{empty_state, heading, relative_time};
 use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::folder_task::{Place, live_workers};
 use super::layout::NavSection;
 use super::paging::{self, Page};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::history::{Conversation, Filter, History, Hit, Message};
 use crate::launch;
+use crate::model::folder_task::FolderTask;
+use crate::sys::caller;
 
 const MAX_PAGE_BYTES: usize = 200_000;
 const FORGET_QUESTION: &str = "Erase this conversation from the history, for good?";
@@ -43,7 +46,11 @@ pub async fn list(user: BrowserUser, Query(query): Query<HistoryQuery>) -> PageR
     let page = Page::from_whole_list(hits.await?, query.page);
     let hits = &page.items;
     let content = html! {
-        (heading("History", "The conversations that agents have saved on this machine.", html! {}))
+        (heading(
+            "History",
+            "The conversations that agents have saved on this machine.",
+            html! { a.button.quiet href="/usage" { "Tokens and cost" } },
+        ))
         div.stack {
             form.search role="search" {
                 input type="search" name="q" value=(query.q) aria-label="Search the conversations"
@@ -85,9 +92,9 @@ pub async fn show(
             @if let Some(session) = &conversation.session {
                 p { a href={ "/sessions/" (session) } { "Open its session" } }
             } @else {
-                p.muted {
-                    "To carry it on here, run "
-                    code { (user.cli_command(&format!("sessions adopt {}", conversation.id))) }
+                form method="post" {
+                    (user.idempotent_form_fields()?)
+                    button name="do" value="adopt" { "Carry it on as a session" }
                 }
             }
             ul.rows { @for message in &messages { li.note { (message_text(message)) } } }
@@ -99,8 +106,28 @@ pub async fn show(
     Ok(user.render_page(NavSection::History, title(&conversation), content))
 }
 
+pub async fn submit(Path(id): Path<String>, form: VerifiedForm) -> PageResult {
+    if form.text("do") == "adopt" { adopt(id, &form).await } else { forget(id, &form).await }
+}
+
+/// Has this machine's worker turn a conversation into a session, and redirects to that.
+async fn adopt(id: String, form: &VerifiedForm) -> PageResult {
+    let device = caller::device_id(&own_machine(&form.user)?.dirs)?;
+    let workers = live_workers(&form.user).await?;
+    let Some(worker) = workers.iter().find(|worker| worker.info.device == device) else {
+        let error = Error::conflict("no worker is running on the server's machine");
+        return Err(error.hint("run `cyborgy worker start` there").into());
+    };
+    let place = Place { worker: worker.info.id.to_string(), ..Place::default() };
+    let report = place.run(form, FolderTask::AdoptConversation { id }).await?;
+    let Some(session) = report.new_session else {
+        return Err(Error::conflict(report.notices.join("\n")).into());
+    };
+    redirect(&format!("/sessions/{session}"))
+}
+
 /// Erases a conversation, and redirects to the list.
-pub async fn forget(Path(id): Path<String>, form: VerifiedForm) -> PageResult {
+async fn forget(id: String, form: &VerifiedForm) -> PageResult {
     let erased = History::run_blocking(own_machine(&form.user)?, move |history| {
         let everything = Filter::default();
         history.forget(&history.find(&id, &everything, &everything)?)
@@ -111,7 +138,7 @@ pub async fn forget(Path(id): Path<String>, form: VerifiedForm) -> PageResult {
     redirect("/history")
 }
 
-fn own_machine(user: &BrowserUser) -> Result<&AppContext> {
+pub fn own_machine(user: &BrowserUser) -> Result<&AppContext> {
     user.own_machine().ok_or_else(|| {
         Error::not_found("the history stays on each machine, and this server has none of yours")
             .hint("run `cyborgy history search WORDS` on your machine")

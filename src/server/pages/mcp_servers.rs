@@ -50,7 +50,7 @@ pub async fn add(form: &VerifiedForm, id: &str) -> Result<()> {
         scope: parse_scope(form)?,
         name: form.text("name").trim().parse()?,
         definition,
-        force: form.non_empty("force").is_some(),
+        force: form.is_ticked("force"),
     };
     form.user.call_in_workspace(id, request).await?;
     Ok(())

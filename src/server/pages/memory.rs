@@ -11,7 +11,7 @@ use super::components::{
 use super::extractors::{BrowserUser, NO_WORKSPACE, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
 use super::paging::{self, Page};
-use super::{PageResult, projects};
+use super::{PageResult, note_import, projects};
 use crate::model::limits;
 use crate::model::memory::{Memory, MemoryScope, NewNote};
 use crate::ops::memory::{
@@ -58,7 +58,22 @@ impl MemoryQuery {
 }
 
 /// Renders a workspace's notes, or only those that match the search.
-pub async fn list(user: BrowserUser, Query(mut query): Query<MemoryQuery>) -> PageResult<Markup> {
+pub async fn list(user: BrowserUser, Query(query): Query<MemoryQuery>) -> PageResult<Markup> {
+    memory_page(&user, query, html! {}).await
+}
+
+/// Imports an uploaded file, and renders the notes of its workspace.
+pub async fn import(mut form: VerifiedForm) -> PageResult<Markup> {
+    let result_card = note_import::import(&mut form).await?;
+    let query = MemoryQuery { workspace: form.text("workspace"), ..MemoryQuery::default() };
+    memory_page(&form.user, query, result_card).await
+}
+
+async fn memory_page(
+    user: &BrowserUser,
+    mut query: MemoryQuery,
+    result_card: Markup,
+) -> PageResult<Markup> {
     let mut workspaces = user.call(ListProjects).await?;
     if query.workspace.is_empty() {
         query.workspace = workspaces.first().map_or(NO_WORKSPACE, String::as_str).to_owned();
@@ -101,19 +116,22 @@ pub async fn list(user: BrowserUser, Query(mut query): Query<MemoryQuery>) -> Pa
             html! {},
         ))
         div.stack {
+            (result_card)
             (search_form(&workspaces, &query))
-            (workspace_links(&user, &query, &sharers))
+            (workspace_links(user, &query, &sharers))
             @if !forgotten_id.is_empty() {
-                (undo_notice(&user, &forgotten_id, &page_url))
+                (undo_notice(user, &forgotten_id, &page_url))
             }
             @if query.forgotten {
                 h2.title { "Forgotten notes" }
             } @else {
-                (add_note_form(&user, &query.workspace, &page_url))
+                (add_note_form(user, &query.workspace, &page_url))
+                @let scope_field = scope_field(&query.workspace, MemoryScope::Workspace);
+                (note_import::render_form(user, &query.workspace, scope_field))
             }
             @if !page.items.is_empty() {
                 ul.rows {
-                    @for note in &page.items { (note_row(&user, note, &query.workspace, &page_url)) }
+                    @for note in &page.items { (note_row(user, note, &query.workspace, &page_url)) }
                 }
                 @if search_words.is_empty() {
                     (list_links(&query, &page))

@@ -7,24 +7,33 @@ mod account;
 mod api_operations;
 mod api_registration;
 mod apis;
+mod backup;
 mod browser;
 mod components;
 mod cybos;
 mod device;
 mod extractors;
 mod files;
+mod folder_task;
 mod history;
+mod instructions;
 mod layout;
 mod markdown;
 mod mcp_servers;
 mod memory;
+mod note_import;
 mod paging;
+mod project_merge;
 mod projects;
 mod roles;
 mod sessions;
 mod settings;
+mod skill_editor;
+mod skill_install;
 mod skills;
 mod tokens;
+mod trust;
+mod usage;
 mod users;
 mod workers;
 
@@ -46,18 +55,23 @@ use crate::model::limits;
 /// prompt, and the rest is room for the other fields. The routes with this limit read no body from
 /// a signed-out browser.
 const MAX_FORM_BYTES: usize = 4 * limits::PROMPT_BYTES.max;
-/// The size limit of the form that uploads an OpenAPI document.
-const MAX_UPLOAD_BYTES: usize = limits::OPENAPI_BYTES.max + MAX_FORM_BYTES;
+/// The size limit of a form that uploads a file.
+const MAX_UPLOAD_BYTES: usize = limits::UPLOAD_BYTES.max + MAX_FORM_BYTES;
 
 /// Returns all the routes of the web app.
 pub fn routes() -> Router<Arc<App>> {
+    let upload_limit = DefaultBodyLimit::max(MAX_UPLOAD_BYTES);
     let signed_in = Router::new()
         .route("/", get(sessions::list).post(sessions::remove_selected))
         .route("/waiting", get(sessions::count_waiting))
         .route("/projects", get(projects::list))
         .route("/project", get(projects::show).post(projects::submit))
+        .route("/project/merge", get(project_merge::show).post(project_merge::submit))
+        .route("/trust", get(trust::show).post(trust::submit))
+        .route("/export", get(backup::download))
         .route("/account", get(settings::show).post(settings::submit))
         .route("/pipelines", get(sessions::list_pipelines))
+        .route("/pipelines/new", get(sessions::new_run_form).post(sessions::start_run))
         .route("/sessions/new", get(sessions::new_form).post(sessions::start))
         .route("/sessions/{id}", get(sessions::show).post(sessions::control))
         .route("/sessions/{id}/stream", get(sessions::stream))
@@ -67,9 +81,12 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/files/{id}/download", get(files::download))
         .route("/workers", get(workers::list).post(workers::submit))
         .route("/history", get(history::list))
-        .route("/history/{id}", get(history::show).post(history::forget))
+        .route("/history/{id}", get(history::show).post(history::submit))
+        .route("/usage", get(usage::show))
         .route("/memory", get(memory::list).post(memory::submit))
-        .route("/skills", get(skills::list))
+        .route("/skills", get(skills::list).post(skill_editor::create))
+        .route("/add-skills", get(skill_install::show).post(skill_install::install))
+        .route("/skills/{name}/edit", get(skill_editor::show).post(skill_editor::submit))
         .route("/skills/{name}", get(skills::show).post(skills::submit))
         .route("/roles", get(roles::list).post(roles::create))
         .route("/roles/{name}", get(roles::show).post(roles::submit))
@@ -81,7 +98,9 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/tokens", get(tokens::list).post(tokens::submit))
         .route("/users", get(users::list).post(users::submit))
         .layer(DefaultBodyLimit::max(MAX_FORM_BYTES))
-        .route("/add-api", post(apis::add).layer(DefaultBodyLimit::max(MAX_UPLOAD_BYTES)));
+        .route("/add-api", post(apis::add).layer(upload_limit))
+        .route("/import-notes", post(memory::import).layer(upload_limit))
+        .route("/import", post(settings::import).layer(upload_limit));
     Router::new()
         .route("/sign-in", post(account::sign_in))
         .route("/sign-out", post(account::sign_out))

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::components::{empty_state, search_box, url_with_query};
+use super::components::{empty_state, hidden_field, search_box, url_with_query};
 
 /// The number of items on one page.
 pub const PAGE_SIZE: u32 = 100;
@@ -42,6 +42,19 @@ impl ListQuery {
         &self,
         path: &str,
         noun: &str,
+        items: Vec<T>,
+        text_of: impl Fn(&T) -> String,
+        render_items: impl Fn(&[T]) -> Markup,
+    ) -> Markup {
+        self.render_with(path, &[], noun, items, text_of, render_items)
+    }
+
+    /// Does the same as [`Self::render`], for a page whose address also has `params`.
+    pub fn render_with<T>(
+        &self,
+        path: &str,
+        params: &[(&str, &str)],
+        noun: &str,
         mut items: Vec<T>,
         text_of: impl Fn(&T) -> String,
         render_items: impl Fn(&[T]) -> Markup,
@@ -52,14 +65,17 @@ impl ListQuery {
         let page = Page::from_whole_list(items, self.page);
         html! {
             @if has_search_box {
-                form.search role="search" action=(path) { (search_box(&format!("Search the {noun}"), &self.q)) }
+                form.search role="search" action=(path) {
+                    @for (name, value) in params { (hidden_field(name, value)) }
+                    (search_box(&format!("Search the {noun}"), &self.q))
+                }
             }
             @if !page.items.is_empty() {
                 (render_items(&page.items))
             } @else if has_search_box {
                 (empty_state("Nothing matches", "Try fewer letters.", &[]))
             }
-            (page.links(path, &[("q", &self.q)]))
+            (page.links(path, &[params, &[("q", &self.q)]].concat()))
         }
     }
 }

@@ -13,7 +13,7 @@ use super::components::{
 use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
 use super::paging::ListQuery;
-use super::{PageResult, mcp_servers, sessions};
+use super::{PageResult, mcp_servers, project_merge, sessions};
 use crate::error::Result;
 use crate::model::skill::{ActiveSkill, EnabledBy};
 use crate::model::text;
@@ -75,10 +75,16 @@ pub async fn show(
         .find_map(|session| Some((session.settings.worker_id()?, &session.settings.folder)));
     let place_params =
         last_place.map(|(worker, folder)| [("worker", worker.as_str()), ("folder", folder)]);
-    let new_session_url = url_with_query("/sessions/new", &place_params.unwrap_or_default());
+    let url_in_place = |path| url_with_query(path, &place_params.unwrap_or_default());
+    let buttons = html! {
+        div.buttons {
+            a.button.quiet href=(url_in_place("/pipelines/new")) { "New run" }
+            a.button href=(url_in_place("/sessions/new")) { "New session" }
+        }
+    };
     let role_name = workspace.role.as_ref().map_or("", |role| role.name.as_str());
     let content = html! {
-        (heading(project_label(&id), "", html! { a.button href=(new_session_url) { "New session" } }))
+        (heading(project_label(&id), "", buttons))
         div.stack {
             @if !latest.is_empty() {
                 section.stack {
@@ -90,6 +96,10 @@ pub async fn show(
             (role_card(&user, role_name).await?)
             (skills_card(&user, &id, &workspace.skills, q.trim()).await?)
             (mcp_servers::card(&user, &id, role_name).await?)
+            div.buttons {
+                a.button.quiet href=(url_in_place("/trust")) { "Trust its project file" }
+                a.button.quiet href=(project_merge::url(&id)) { "Merge another project into it" }
+            }
         }
     };
     Ok(user.render_page(NavSection::Projects, project_label(&id), content))

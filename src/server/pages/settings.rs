@@ -1,12 +1,12 @@
-//! The Account page, on which a user sets up notifications and retention, and changes their password.
+//! The Account page, on which a user has their own settings, backup and password.
 
 use axum::response::IntoResponse;
 use maud::{Markup, html};
 
-use super::PageResult;
 use super::components::{heading, select_option};
 use super::extractors::{BrowserUser, VerifiedForm, redirect};
 use super::layout::NavSection;
+use super::{PageResult, backup, instructions};
 use crate::error::{Error, Result};
 use crate::ops::accounts::auth::{ChangePassword, MIN_PASSWORD_CHARS};
 use crate::ops::notify::{
@@ -16,7 +16,13 @@ use crate::ops::sessions::{GetRetention, SetRetention};
 use crate::server::AppState;
 
 pub async fn show(user: BrowserUser) -> PageResult<Markup> {
-    account_page(&user, "").await
+    account_page(&user, html! {}).await
+}
+
+/// Imports an uploaded dump, and renders the page with the result.
+pub async fn import(mut form: VerifiedForm) -> PageResult<Markup> {
+    let result_card = backup::import(&mut form).await?;
+    account_page(&form.user, result_card).await
 }
 
 pub async fn submit(app: AppState, form: VerifiedForm) -> PageResult {
@@ -25,9 +31,12 @@ pub async fn submit(app: AppState, form: VerifiedForm) -> PageResult {
         "notify" => user.call(SetNotifyTarget { target: Some(parse_webhook(&form)?) }).await?,
         "off" => user.call(SetNotifyTarget { target: None }).await?,
         "retention" => user.call(SetRetention { days: form.number("days")? }).await?,
+        "add-instructions" => instructions::add(&form).await?,
+        "remove-instructions" => instructions::remove(&form).await?,
         "test" => {
             let notice = format!("Sent a notification to {}.", user.call(TestNotifyTarget).await?);
-            return Ok(account_page(user, &notice).await?.into_response());
+            let result_card = html! { p.card.reveal role="status" { (notice) } };
+            return Ok(account_page(user, result_card).await?.into_response());
         }
         "password" => {
             let change = ChangePassword {
@@ -49,14 +58,16 @@ fn parse_webhook(form: &VerifiedForm) -> Result<NotifyTarget> {
     NotifyTarget::parse_webhook(format, &form.text("url"))
 }
 
-async fn account_page(user: &BrowserUser, notice: &str) -> PageResult<Markup> {
+async fn account_page(user: &BrowserUser, result_card: Markup) -> PageResult<Markup> {
     let status = user.call(GetNotifyTarget).await?;
     let content = html! {
         (heading("Account", "", html! {}))
         div.stack {
-            @if !notice.is_empty() { p.card.reveal role="status" { (notice) } }
+            (result_card)
             (notifications_card(user, status.as_ref()))
             (retention_form(user, user.call(GetRetention).await?))
+            (instructions::card(user).await?)
+            (backup::card(user))
             (password_form(user))
         }
     };

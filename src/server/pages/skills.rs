@@ -1,15 +1,14 @@
 //! The pages that list, show, enable and delete the skills in the team's library.
-//!
-//! Skills are installed and edited from a terminal instead, because that is where their files are.
 
 use axum::extract::{Path, Query};
+use axum::response::IntoResponse;
 use maud::{Markup, html};
 
 use super::components::{Tone, badge, empty_state, heading, relative_time, search_box};
 use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
 use super::paging::{self, ListQuery, Page};
-use super::{PageResult, markdown};
+use super::{PageResult, markdown, skill_editor, skill_install};
 use crate::error::Result;
 use crate::model::name::Name;
 use crate::model::skill::{EnabledBy, SKILL_MD, Skill};
@@ -41,7 +40,11 @@ pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResu
     };
     let skills = &page.items;
     let content = html! {
-        (heading("Skills", "The team's library, which every agent can load from.", html! {}))
+        (heading(
+            "Skills",
+            "The team's library, which every agent can load from.",
+            html! { a.button href="/add-skills" { "Add skills" } },
+        ))
         div.stack {
             @if !skills.is_empty() || !query.q.is_empty() {
                 form.search role="search" { (search_box("Search the skills", &query.q)) }
@@ -55,7 +58,7 @@ pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResu
             } @else if skills.is_empty() {
                 (empty_state(
                     "No skills yet",
-                    "Install some from a folder or a Git repository:",
+                    "Add some with the button above, or from a terminal:",
                     &[user.cli_command("skills install ./my-skills")],
                 ))
             } @else {
@@ -96,9 +99,17 @@ async fn search(user: &BrowserUser, words: &str, page: u32) -> Result<Vec<Skill>
     Ok(found)
 }
 
-/// Renders a skill's page: its `SKILL.md`, and the lists of its files and its versions.
 pub async fn show(user: BrowserUser, Path(name): Path<String>) -> PageResult<Markup> {
-    let SkillHistory { skill, versions } = user.call(GetSkill { name: name.parse()? }).await?;
+    skill_page(&user, name.parse()?, None).await
+}
+
+/// Renders a skill's page: its `SKILL.md`, and the lists of its files and its versions.
+async fn skill_page(
+    user: &BrowserUser,
+    name: Name,
+    result_card: Option<Markup>,
+) -> PageResult<Markup> {
+    let SkillHistory { skill, versions } = user.call(GetSkill { name }).await?;
     let get_skill_md = GetSkillFile {
         name: skill.name.clone(),
         version: skill.version.clone(),
@@ -112,36 +123,45 @@ pub async fn show(user: BrowserUser, Path(name): Path<String>) -> PageResult<Mar
 
     let page_path = format!("/skills/{}", skill.name);
     let is_enabled_everywhere = skill.enabled.contains(&EnabledBy::Global);
-    let toggle = toggle_form(&user, &page_path, is_enabled_everywhere);
+    let toggle = toggle_form(user, &page_path, is_enabled_everywhere);
     let content = html! {
         (heading(skill.name.as_str(), &skill.description, toggle))
         div.session.after {
-            section.card {
-                h2 { (SKILL_MD) }
-                (markdown::render(&body, markdown::LineBreaks::Reflowed))
+            div.stack {
+                @if let Some(card) = result_card { (card) }
+                section.card {
+                    div.line {
+                        h2.grow { (SKILL_MD) }
+                        a href=(skill_editor::url(&skill.name, SKILL_MD)) { "Edit" }
+                    }
+                    (markdown::render(&body, markdown::LineBreaks::Reflowed))
+                }
             }
             aside.stack aria-label="About this skill" {
                 section {
                     h2 { "Files" }
                     @for (path, size) in &file_sizes {
                         p.line {
-                            code.grow { (path) }
+                            a.grow href=(skill_editor::url(&skill.name, path)) { code { (path) } }
                             span.muted { (text::format_bytes(*size as u64)) }
                         }
                     }
+                    p { a href=(skill_editor::url(&skill.name, "")) { "Add a file" } }
                 }
                 section {
                     h2 { "Versions" }
                     @for version in &versions {
-                        p.line {
+                        div.line {
                             code.grow { (format!("{:.8}", version.version)) }
                             span.muted { (version.author) ", " (relative_time(version.created_at)) }
+                            @if version.version != skill.version {
+                                (restore_form(user, &skill, &version.version))
+                            }
                         }
                     }
                 }
-                p.muted {
-                    "To edit it: "
-                    code { (user.cli_command(&format!("skills pull {}", skill.name))) }
+                @if let Some(source) = &skill.source {
+                    (skill_install::source_section(user, source).await?)
                 }
                 (user.action_form(
                     &page_path,
@@ -155,6 +175,14 @@ pub async fn show(user: BrowserUser, Path(name): Path<String>) -> PageResult<Mar
     Ok(user.render_page(NavSection::Skills, skill.name.as_str(), content))
 }
 
+/// Renders the button that makes an earlier version the current one.
+fn restore_form(user: &BrowserUser, skill: &Skill, version: &str) -> Markup {
+    let fields = [("do", "restore"), ("version", version), ("base_version", &skill.version)];
+    let question = "Go back to this version, for the whole team?";
+    let button = html! { button.plain aria-label={ "Restore " (version) } { "Restore" } };
+    user.action_form(&format!("/skills/{}", skill.name), &fields, question, button)
+}
+
 /// Renders the button that enables or disables a skill in all of the user's workspaces.
 fn toggle_form(user: &BrowserUser, page_path: &str, is_enabled: bool) -> Markup {
     let action = if is_enabled { "disable" } else { "enable" };
@@ -162,7 +190,7 @@ fn toggle_form(user: &BrowserUser, page_path: &str, is_enabled: bool) -> Markup 
     user.action_form(page_path, &[("do", action)], "", html! { button.quiet { (label) } })
 }
 
-/// Enables or disables a skill in all of the user's workspaces, or deletes it from the library.
+/// Enables or disables a skill in all of the user's workspaces, or changes it in the library.
 pub async fn submit(Path(name): Path<String>, form: VerifiedForm) -> PageResult {
     let user = &form.user;
     let name: Name = name.parse()?;
@@ -172,6 +200,11 @@ pub async fn submit(Path(name): Path<String>, form: VerifiedForm) -> PageResult 
         }
         "disable" => {
             ok_if_gone(user.call(DisableSkill { name: name.clone(), global: true }).await)?;
+        }
+        "restore" => return skill_editor::restore(&name, &form).await,
+        "update" => {
+            let result_card = skill_install::update(name.clone(), &form).await?;
+            return Ok(skill_page(user, name, Some(result_card)).await?.into_response());
         }
         "delete" => {
             ok_if_gone(user.call(RemoveSkill { name }).await)?;

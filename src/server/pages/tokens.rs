@@ -40,7 +40,7 @@ pub async fn submit(form: VerifiedForm) -> PageResult {
 /// response is the only place where the secret is ever shown.
 async fn create_token(form: &VerifiedForm) -> PageResult {
     let grant = TokenGrant {
-        is_full: form.non_empty("full").is_some(),
+        is_full: form.is_ticked("full"),
         workspace: form.non_empty("workspace").as_deref().map(workspace_id::normalize_id),
         role: form.parsed("role")?,
     };

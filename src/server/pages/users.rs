@@ -27,7 +27,7 @@ pub async fn submit(form: VerifiedForm) -> PageResult {
     let title = format!("The link for {name}");
     let link = match form.text("do").as_str() {
         "invite" => {
-            let is_owner = form.non_empty("owner").is_some();
+            let is_owner = form.is_ticked("owner");
             viewer.call(InviteUser { name, is_owner }).await?
         }
         action @ ("reset" | "reinstate") => {

@@ -273,6 +273,29 @@ impl WebSession {
         self.send("POST", &format!("{}{path}", server.url), &form)
     }
 
+    /// Posts a form with this browser's CSRF token, `fields`, and a file in the field `file_field`.
+    pub fn upload(
+        &self,
+        server: &Server,
+        path: &str,
+        fields: &[(&str, &str)],
+        [file_field, file_name, content]: [&str; 3],
+    ) -> HttpResponse {
+        let part = |parameters: &str, value: &str| {
+            format!("--B\r\nContent-Disposition: form-data; {parameters}\r\n\r\n{value}\r\n")
+        };
+        let home_page = self.send("GET", &server.url, "");
+        let mut body = part("name=\"csrf_token\"", home_page.form_field("csrf_token"));
+        for (name, value) in fields {
+            body += &part(&format!("name=\"{name}\""), value);
+        }
+        body += &part(&format!("name=\"{file_field}\"; filename=\"{file_name}\""), content);
+        body += "--B--\r\n";
+        let headers =
+            [("Cookie", &*self.cookie), ("Content-Type", "multipart/form-data; boundary=B")];
+        send("POST", &format!("{}{path}", server.url), &headers, &body)
+    }
+
     /// Runs a `cyborgy login` command line in `world`, and submits `decision` on the page that the
     /// command links to. Returns whether the command succeeded, and its stderr.
     pub fn run_device_login(

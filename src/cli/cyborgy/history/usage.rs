@@ -10,6 +10,7 @@ use crate::agent::Agent;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::Result;
 use crate::history::{Filter, Grouping, History, UsageRow};
+use crate::model::text::format_count;
 
 /// The width of the longest bar, in characters.
 const BAR_CHARS: u64 = 12;
@@ -46,10 +47,7 @@ pub fn run(args: &UsageArgs, history: &History, ui: &Ui) -> Result<()> {
 }
 
 fn print_table(rows: &[UsageRow], grouping: Grouping, ui: &Ui) -> Result<()> {
-    let mut total = UsageRow { name: "total".to_owned(), ..UsageRow::default() };
-    for row in rows {
-        total.add(row);
-    }
+    let total = UsageRow::total(rows);
     // Reading from the cache is cheap, and would dwarf all else.
     let bar_tokens = |row: &UsageRow| row.tokens.total() - row.tokens.cache_read;
     let most_tokens = rows.iter().map(bar_tokens).max().unwrap_or(0);
@@ -70,24 +68,10 @@ fn print_table(rows: &[UsageRow], grouping: Grouping, ui: &Ui) -> Result<()> {
 }
 
 fn cells(row: &UsageRow, bar: String) -> [String; 7] {
-    let UsageRow { name, tokens, cost_usd, unpriced_tokens } = row;
-    let cost = match cost_usd {
-        Some(cost) if *unpriced_tokens == 0 => format!("${cost:.2}"),
-        Some(cost) => format!("${cost:.2} + unknown"),
-        None => "unknown".to_owned(),
-    };
+    let UsageRow { name, tokens, .. } = row;
     let [input, output, cache_write, cache_read] =
         [tokens.input, tokens.output, tokens.cache_write, tokens.cache_read].map(format_count);
-    [name.clone(), input, output, cache_write, cache_read, cost, bar]
-}
-
-/// Formats a number of tokens, as in `950`, `12.3k` or `4.5M`.
-fn format_count(count: u64) -> String {
-    let units = [(1e9, "B"), (1e6, "M"), (1e3, "k")];
-    match units.into_iter().find(|(size, _)| count as f64 >= *size) {
-        Some((size, suffix)) => format!("{:.1}{suffix}", count as f64 / size),
-        None => count.to_string(),
-    }
+    [name.clone(), input, output, cache_write, cache_read, row.describe_cost(), bar]
 }
 
 fn bar(value: u64, max_value: u64) -> String {

@@ -3,20 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use serde::Serialize;
 
 use crate::cli::ui::{OutputFormat, Ui};
-use crate::client::{AppContext, BackendClient};
+use crate::client::AppContext;
+use crate::client::note_import::{self, NoteFile};
 use crate::error::{Error, Result};
-use crate::model::memory::{MemoryScope, NewNote};
-use crate::model::{limits, note_file, text};
-use crate::ops::memory::{ForgetRemovedNotes, RememberAll};
+use crate::model::memory::MemoryScope;
+use crate::model::{limits, note_file};
 use crate::project::Project;
 use crate::sys::{fs, git, markdown_imports};
-
-/// The largest number of notes that one transaction stores. It is small so that running agents
-/// hardly have to wait for an import.
-const MAX_BATCH_NOTES: usize = 250;
 
 #[derive(Debug, Args)]
 pub struct ImportArgs {
@@ -34,27 +29,6 @@ pub struct ImportArgs {
     append: bool,
     #[command(flatten)]
     format: OutputFormat,
-}
-
-/// The notes of one file.
-pub struct NoteFile {
-    /// The file's path as it is shown.
-    pub name: String,
-    /// The name under which the notes are stored, if they replace those of an earlier import.
-    pub source: Option<String>,
-    pub notes: Vec<NewNote>,
-}
-
-/// The result of importing one file, as `--json` prints it.
-#[derive(Serialize)]
-pub struct ImportedFile {
-    name: String,
-    /// The number of notes in the file.
-    notes: usize,
-    /// The number of those notes that were not already stored.
-    pub new: usize,
-    /// The number of notes that were forgotten because the file no longer has them.
-    removed: usize,
 }
 
 /// Stores the notes in each file, and prints how many of them were new.
@@ -76,62 +50,28 @@ pub async fn run(args: ImportArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         }
     }
 
-    let report = store(&app.client()?, files, args.scope.unwrap_or_default()).await?;
-    for ImportedFile { name, notes, new, removed } in &report {
-        let removed =
-            if *removed > 0 { format!(", {removed} no longer there") } else { String::new() };
-        ui.status(format!("{name}: {}, {new} new{removed}", text::plural(*notes, "note")));
+    let report = note_import::store(&app.client()?, files, args.scope.unwrap_or_default()).await?;
+    for file in &report {
+        ui.status(file.to_string());
     }
     ui.json_if_requested(args.format, &report)
 }
 
-/// Stores the notes of `files`, which are masked and normalized, in place of their earlier ones in `scope`.
-pub async fn store(
-    client: &BackendClient<'_>,
-    files: Vec<NoteFile>,
-    scope: MemoryScope,
-) -> Result<Vec<ImportedFile>> {
-    // All removals come first, so that a note which has moved from one file to another is kept.
-    let mut report = Vec::new();
-    for NoteFile { name, source, notes } in &files {
-        let mut removed = 0;
-        if let Some(source) = source.clone() {
-            let current_digests =
-                notes.iter().map(|note| text::short_digest([&note.text])).collect();
-            removed = client.call(ForgetRemovedNotes { source, scope, current_digests }).await?;
-        }
-        report.push(ImportedFile { name: name.clone(), notes: notes.len(), new: 0, removed });
-    }
-    for (file, imported) in files.iter().zip(&mut report) {
-        for batch in file.notes.chunks(MAX_BATCH_NOTES) {
-            let request = RememberAll { notes: batch.to_vec(), source: file.source.clone() };
-            imported.new += client.call(request).await?;
-        }
-    }
-    Ok(report)
-}
-
 /// Reads the notes in a file, in the format that its extension indicates, and in the files that it
-/// imports. For a `.txt` file or a file with no extension, the format is guessed from the content.
+/// imports.
 fn read_files(path: &Path, args: &ImportArgs, app: &AppContext, ui: &Ui) -> Result<Vec<NoteFile>> {
     let name = path.display().to_string();
-    let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     if note_file::is_markdown(path) {
         return read_markdown_files(path, args, app, ui);
     }
     let text = fs::read_text(path, limits::IMPORT_FILE_BYTES)?;
-    let notes = match extension.as_str() {
-        "jsonl" | "ndjson" | "json" => note_file::from_json_lines(&text),
-        "" | "txt" if looks_like_json(&text) => note_file::from_json_lines(&text),
-        // A pipe cannot be read twice, and is not the same file the next time.
-        "" | "txt" if path.is_file() && !path.starts_with("/dev") => {
-            return read_markdown_files(path, args, app, ui);
-        }
-        "" | "txt" => note_file::from_markdown(&text),
-        _ => Err(Error::invalid("the file is neither Markdown nor JSON Lines")
-            .hint("if the file is in one of those formats, end its name in `.md` or `.jsonl`")),
-    };
-    let notes = notes.map_err(|error| error.with_context(&name))?;
+    let with_name = |error: Error| error.with_context(&name);
+    let format = note_file::Format::detect(path, &text).map_err(with_name)?;
+    // A pipe cannot be read twice, and is not the same file the next time.
+    if format == note_file::Format::Markdown && path.is_file() && !path.starts_with("/dev") {
+        return read_markdown_files(path, args, app, ui);
+    }
+    let notes = format.parse(&text).map_err(with_name)?;
     Ok(vec![NoteFile { name, source: None, notes }])
 }
 
@@ -173,9 +113,4 @@ fn read_markdown_files(
         files.push(NoteFile { name, source: Some(source).filter(|_| !args.append), notes });
     }
     Ok(files)
-}
-
-/// Returns whether `source` starts like a JSON object or an array of objects.
-fn looks_like_json(source: &str) -> bool {
-    source.trim_start_matches(['[', ' ', '\t', '\n']).starts_with('{')
 }

@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod fuzz;
 mod hook;
-pub(super) mod import;
+mod import;
 mod model;
 
 use std::path::Path;

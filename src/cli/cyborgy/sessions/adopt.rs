@@ -70,7 +70,8 @@ pub async fn run(args: AdoptArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let session = setup.create_session(overrides, first_turn, app).await?;
     // Otherwise the session has only a copy, and the conversation stays the terminal's own.
     if let Some(native_id) = native_id {
-        crate::history::link_to_session(app, &conversation.agent, native_id, &session.id)?;
+        let is_run = false;
+        crate::history::link_to_session(app, &conversation.agent, native_id, &session.id, is_run)?;
     }
     setup.report_start(&session, app, ui).await
 }

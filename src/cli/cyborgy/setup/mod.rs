@@ -11,11 +11,11 @@ use serde_json::json;
 
 use self::findings::{Findings, FoundSkill};
 use self::record::Record;
-use super::memory::import::{self, NoteFile};
 use super::skills::SaveBatch;
 use super::{history, instructions, mcp};
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::AppContext;
+use crate::client::note_import::{self, NoteFile};
 use crate::error::{Error, Result};
 use crate::model::memory::{MemoryScope, NewNote};
 use crate::model::{limits, note_file, text};
@@ -191,7 +191,7 @@ async fn add_notes(project: &Path, paths: &[PathBuf], app: &AppContext, ui: &Ui)
             files.push(NoteFile { source: Some(name.clone()), name, notes: Vec::new() });
         }
     }
-    let report = import::store(&client, files, MemoryScope::Workspace).await?;
+    let report = note_import::store(&client, files, MemoryScope::Workspace).await?;
     let new_notes = text::plural(report.iter().map(|file| file.new).sum(), "new note");
     ui.status(format!("Stored {new_notes} for {}", project.display()));
     Ok(())

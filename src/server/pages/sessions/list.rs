@@ -6,7 +6,6 @@ use axum::extract::Query;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::new::no_worker_notice;
 use super::panels::{status_badge, title};
 use crate::error::Result;
 use crate::model::session::{Session, SessionKind, SessionStatus};
@@ -19,6 +18,7 @@ use crate::server::pages::components::{
     select_option, url_with_query,
 };
 use crate::server::pages::extractors::BrowserUser;
+use crate::server::pages::folder_task::no_worker_notice;
 use crate::server::pages::layout::NavSection;
 
 const PAGE_SIZE: u32 = 50;
@@ -107,11 +107,15 @@ pub async fn list_pipelines(
     let runs = query.fetch(&user, Some(SessionKind::Pipeline)).await?;
     let placeholder = empty_state(
         "No runs yet",
-        "Log in, and run a pipeline in any project:",
+        "Start one with the button above, or from a terminal:",
         &[user.login_command(), "cybervisor \"Add rate limiting\"".to_owned()],
     );
     let content = html! {
-        (heading("Pipelines", "Each run of `cybervisor`, with the route that it took.", html! {}))
+        (heading(
+            "Pipelines",
+            "Each run of `cybervisor`, with the route that it took.",
+            html! { a.button href="/pipelines/new" { "New run" } },
+        ))
         (render_list(&user, "/pipelines", &query, runs, placeholder))
     };
     Ok(user.render_page(NavSection::Pipelines, "Pipelines", content))

@@ -159,7 +159,7 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
             }
         }
         "remove" => {
-            remove::remove(user, &session, form.non_empty("force").is_some()).await?;
+            remove::remove(user, &session, form.is_ticked("force")).await?;
             return redirect("/");
         }
         _ => return Err(form.unknown_action()),

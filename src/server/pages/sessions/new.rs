@@ -13,22 +13,22 @@ use serde::Deserialize;
 use super::budget;
 use crate::agent::{self, Engine};
 use crate::error::{Error, Result};
-use crate::model::ids::WorkerId;
+use crate::model::folder_task::FolderTask;
 use crate::model::model_catalog::ModelCatalogStatus;
+use crate::model::role::Role;
 use crate::model::sandbox::SandboxSettings;
 use crate::model::session::ApprovalPolicy;
 use crate::model::worker::{AgentInfo, FolderArg, Worker};
 use crate::ops::cybos::{FindCybo, ListCybos};
 use crate::ops::roles::ListRoles;
 use crate::ops::sessions::{
-    AwaitMaintenance, CheckFolder, MaintenanceKind, MaintenanceState, StartSession, TurnOverrides,
+    AwaitMaintenance, MaintenanceKind, MaintenanceState, StartSession, TurnOverrides,
 };
-use crate::ops::workers::ListWorkers;
 use crate::server::pages::PageResult;
-use crate::server::pages::components::{empty_state, heading, select_option};
+use crate::server::pages::components::{checkbox, heading, select_option};
 use crate::server::pages::extractors::{BrowserUser, VerifiedForm, redirect};
+use crate::server::pages::folder_task::{Place, live_workers, no_worker_notice};
 use crate::server::pages::layout::NavSection;
-use crate::sys;
 
 /// The query string of the form's page, with which a link can preselect options.
 #[derive(Default, Deserialize)]
@@ -36,9 +36,8 @@ use crate::sys;
 pub struct NewSessionQuery {
     /// The slug of the cybo (saved persona) to select.
     cybo: String,
-    /// The id of the worker to select.
-    worker: String,
-    folder: String,
+    #[serde(flatten)]
+    place: Place,
 }
 
 /// Renders the form that starts a session, or a notice if no worker is live.
@@ -46,8 +45,7 @@ pub async fn new_form(
     user: BrowserUser,
     Query(query): Query<NewSessionQuery>,
 ) -> PageResult<Markup> {
-    let mut workers = user.call(ListWorkers).await?;
-    workers.retain(|worker| worker.is_live);
+    let workers = live_workers(&user).await?;
     let cybos = user.call(ListCybos).await?;
     let roles = user.call(ListRoles).await?;
 
@@ -56,23 +54,16 @@ pub async fn new_form(
     let cybo_engine = selected_cybo.and_then(|cybo| Engine::for_cybo(Some(cybo)).ok());
     let selected_agent = cybo_engine.map_or("", Engine::name);
 
-    let idempotency_key = sys::new_id()?;
     let form = html! {
         form.card.stack method="post" {
-            (user.csrf_field())
-            input type="hidden" name="idempotency_key" value=(idempotency_key);
+            (user.idempotent_form_fields()?)
             label {
                 "Task"
                 textarea name="prompt" rows="5" required autofocus
                     placeholder="What should the agent do?" {}
             }
             div.pair {
-                label { "Worker" (worker_select(&workers, &query.worker)) }
-                label {
-                    "Folder"
-                    input name="folder" value=(query.folder) placeholder="The worker's root"
-                        autocapitalize="none" spellcheck="false";
-                }
+                (query.place.fields(&workers))
                 label {
                     "Agent"
                     select name="agent" { (agent_options(&workers, selected_agent)) }
@@ -87,15 +78,7 @@ pub async fn new_form(
                         }
                     }
                 }
-                label {
-                    "Role"
-                    select name="role" {
-                        (select_option("", "The workspace's", ""))
-                        @for role in &roles {
-                            (select_option(role.name.as_str(), role.name.as_str(), ""))
-                        }
-                    }
-                }
+                (role_field(&roles))
             }
             (more_options(&workers))
             div.buttons.pinned { button { "Start session" } }
@@ -133,7 +116,7 @@ pub async fn start(form: VerifiedForm) -> PageResult {
         ..parse_overrides(&form)?
     };
 
-    let approves_all = form.non_empty("approve_all").is_some();
+    let approves_all = form.is_ticked("approve_all");
     let start_session = StartSession {
         is_project_role: false,
         adopted: None,
@@ -143,43 +126,37 @@ pub async fn start(form: VerifiedForm) -> PageResult {
         overrides,
         role: form.parsed("role")?,
         cybo: cybo_slug,
-        has_worktree: form.non_empty("worktree").is_some(),
+        has_worktree: form.is_ticked("worktree"),
         approve: if approves_all { ApprovalPolicy::AllowAll } else { ApprovalPolicy::Ask },
         fallbacks: Vec::from_iter(form.non_empty("fallback")),
         context_limit: form.number("context_limit")?.map(NonZero::<u64>::get),
         parent: None,
     };
-    check_folder(user, &start_session).await?;
+    check_folder(&form, start_session.has_worktree).await?;
     let session = user.call(start_session).await?;
     redirect(&format!("/sessions/{}", session.id))
 }
 
 /// Fails if the worker says that the session could not work in its folder. If the worker is slow to
 /// answer, the session starts, and its first turn then reports any such error.
-async fn check_folder(user: &BrowserUser, start: &StartSession) -> Result<()> {
-    let overrides = &start.overrides;
-    let Some(Ok(worker)) = overrides.worker.as_deref().map(str::parse::<WorkerId>) else {
+async fn check_folder(form: &VerifiedForm, needs_repository: bool) -> Result<()> {
+    let Ok(request) = Place::from_form(form).request(form, FolderTask::Check { needs_repository })
+    else {
+        // The store then picks a worker by its name, or by itself.
         return Ok(());
     };
-    let root = || FolderArg { path: ".".to_owned(), device_and_cwd: None };
-    let check = CheckFolder {
-        session: start.id.clone(),
-        worker: worker.clone(),
-        folder: overrides.folder.clone().unwrap_or_else(root),
-        needs_repository: start.has_worktree,
-    };
-    user.call(check).await?;
-    let wait =
-        AwaitMaintenance { session: start.id.clone(), kind: MaintenanceKind::CheckFolder, worker };
-    match user.call(wait).await? {
+    let session = request.id.clone();
+    let worker = form.user.call(request).await?.id;
+    let wait = AwaitMaintenance { session, kind: MaintenanceKind::InFolder, worker };
+    match form.user.call(wait).await? {
         MaintenanceState::Finished(Err(error)) => Err(error),
         _ => Ok(()),
     }
 }
 
-fn parse_sandbox(form: &VerifiedForm) -> SandboxSettings {
+pub fn parse_sandbox(form: &VerifiedForm) -> SandboxSettings {
     SandboxSettings {
-        is_disabled: form.non_empty("no_sandbox").is_some(),
+        is_disabled: form.is_ticked("no_sandbox"),
         write: form.lines("allow_write"),
         ..SandboxSettings::default()
     }
@@ -197,34 +174,48 @@ pub fn parse_overrides(form: &VerifiedForm) -> Result<TurnOverrides> {
     })
 }
 
-/// Renders the notice that no worker is running, with the commands that start one.
-pub fn no_worker_notice(user: &BrowserUser) -> Markup {
-    let commands = [user.login_command(), user.cli_command("worker start")];
-    empty_state(
-        "No worker is running",
-        "Agents run on your own machines. On one that has them, in a project's folder:",
-        &commands,
-    )
-}
-
 /// Returns an agent's display name, or `name` itself if no agent has that name.
 pub fn agent_title(name: &str) -> &str {
     agent::find_by_name(name).map_or(name, |agent| agent.display_name)
 }
 
-fn worker_select(workers: &[Worker], selected_id: &str) -> Markup {
+pub fn role_field(roles: &[Role]) -> Markup {
     html! {
-        select name="worker" {
-            @for worker in workers {
-                @let label = format!("{} · {}", worker.info.name, worker.info.root);
-                (select_option(worker.info.id.as_str(), &label, selected_id))
+        label {
+            "Role"
+            select name="role" {
+                (select_option("", "The workspace's", ""))
+                @for role in roles { (select_option(role.name.as_str(), role.name.as_str(), "")) }
             }
         }
     }
 }
 
+pub fn fallback_field(workers: &[Worker]) -> Markup {
+    html! {
+        label {
+            "At a usage limit, hand over to"
+            select name="fallback" {
+                (select_option("", "No other agent", ""))
+                (agent_options(workers, ""))
+            }
+        }
+    }
+}
+
+pub fn sandbox_fields() -> Markup {
+    html! {
+        label {
+            "Further paths that the sandbox may write to"
+            textarea name="allow_write" rows="2" placeholder="One on each line"
+                autocapitalize="none" spellcheck="false" {}
+        }
+        (checkbox("no_sandbox", "Do without the sandbox"))
+    }
+}
+
 /// Renders an option for each agent of each worker.
-fn agent_options(workers: &[Worker], selected_agent: &str) -> Markup {
+pub fn agent_options(workers: &[Worker], selected_agent: &str) -> Markup {
     html! {
         @for worker in workers {
             @for agent in &worker.capabilities.agents {
@@ -238,7 +229,7 @@ fn agent_options(workers: &[Worker], selected_agent: &str) -> Markup {
     }
 }
 
-fn model_select(workers: &[Worker]) -> Markup {
+pub fn model_select(workers: &[Worker]) -> Markup {
     html! {
         select name="model" {
             (select_option("", "Default", ""))
@@ -277,36 +268,16 @@ fn more_options(workers: &[Worker]) -> Markup {
         details {
             summary { "More options" }
             div.pair {
-                label {
-                    "At a usage limit, hand over to"
-                    select name="fallback" {
-                        (select_option("", "No other agent", ""))
-                        (agent_options(workers, ""))
-                    }
-                }
+                (fallback_field(workers))
                 label {
                     "Context limit, in tokens"
                     input type="number" name="context_limit" min="1"
                         placeholder="A share of the agent's window";
                 }
                 (budget::fields())
-                label.check {
-                    input type="checkbox" name="worktree";
-                    "Work in a Git worktree of its own"
-                }
-                label.check {
-                    input type="checkbox" name="approve_all";
-                    "Allow every tool without asking, in a sandbox"
-                }
-                label {
-                    "Further paths that the sandbox may write to"
-                    textarea name="allow_write" rows="2" placeholder="One on each line"
-                        autocapitalize="none" spellcheck="false" {}
-                }
-                label.check {
-                    input type="checkbox" name="no_sandbox";
-                    "Do without the sandbox"
-                }
+                (checkbox("worktree", "Work in a Git worktree of its own"))
+                (checkbox("approve_all", "Allow every tool without asking, in a sandbox"))
+                (sandbox_fields())
             }
         }
     }

@@ -1,0 +1,73 @@
+//! Stores the notes of files, in place of those that an earlier import took from them.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::BackendClient;
+use crate::error::Result;
+use crate::model::memory::{MemoryScope, NewNote};
+use crate::model::text;
+use crate::ops::memory::{ForgetRemovedNotes, RememberAll};
+
+/// The largest number of notes that one transaction stores. It is small so that running agents
+/// hardly have to wait for an import.
+const MAX_BATCH_NOTES: usize = 250;
+
+/// The notes of one file.
+pub struct NoteFile {
+    /// The file's path as it is shown.
+    pub name: String,
+    /// The name under which the notes are stored, if they replace those of an earlier import.
+    pub source: Option<String>,
+    pub notes: Vec<NewNote>,
+}
+
+/// The result of importing one file, as `--json` prints it.
+#[derive(Serialize)]
+pub struct ImportedFile {
+    name: String,
+    /// The number of notes in the file.
+    notes: usize,
+    /// The number of those notes that were not already stored.
+    pub new: usize,
+    /// The number of notes that were forgotten because the file no longer has them.
+    removed: usize,
+}
+
+impl fmt::Display for ImportedFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, notes, new, removed } = self;
+        write!(f, "{name}: {}, {new} new", text::plural(*notes, "note"))?;
+        if *removed > 0 {
+            write!(f, ", {removed} no longer there")?;
+        }
+        Ok(())
+    }
+}
+
+/// Stores the notes of `files`, which are masked and normalized, in place of their earlier ones in `scope`.
+pub async fn store(
+    client: &BackendClient<'_>,
+    files: Vec<NoteFile>,
+    scope: MemoryScope,
+) -> Result<Vec<ImportedFile>> {
+    // All removals come first, so that a note which has moved from one file to another is kept.
+    let mut report = Vec::new();
+    for NoteFile { name, source, notes } in &files {
+        let mut removed = 0;
+        if let Some(source) = source.clone() {
+            let current_digests =
+                notes.iter().map(|note| text::short_digest([&note.text])).collect();
+            removed = client.call(ForgetRemovedNotes { source, scope, current_digests }).await?;
+        }
+        report.push(ImportedFile { name: name.clone(), notes: notes.len(), new: 0, removed });
+    }
+    for (file, imported) in files.iter().zip(&mut report) {
+        for batch in file.notes.chunks(MAX_BATCH_NOTES) {
+            let request = RememberAll { notes: batch.to_vec(), source: file.source.clone() };
+            imported.new += client.call(request).await?;
+        }
+    }
+    Ok(report)
+}
