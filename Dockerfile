@@ -16,8 +16,8 @@ RUN target="$(uname -m)-unknown-linux-musl" \
 WORKDIR /src
 COPY . .
 RUN target="$(uname -m)-unknown-linux-musl" \
-    && cargo build --locked --release --target "$target" \
-    && "target/$target/release/cyborgy" self stage /out/usr/local \
+    && cargo build --locked --profile dist --target "$target" \
+    && "target/$target/dist/cyborgy" self stage /out/usr/local \
     && sh packaging/image-root.sh /out
 
 # Docker's legacy builder runs every stage, so this one does nothing unless it is chosen. For the same

@@ -208,8 +208,8 @@ build_static() {
         CARGO_ENCODED_RUSTFLAGS="$encoded_rust_flags" \
         CC_SHELL_ESCAPED_FLAGS=1 \
         "CFLAGS_${target//-/_}=${c_flags[*]}" \
-        cargo "$cargo_subcommand" --locked --release --target "$target"
-    static_binary=$CARGO_TARGET_DIR/$target/release/cyborgy
+        cargo "$cargo_subcommand" --locked --profile dist --target "$target"
+    static_binary=$CARGO_TARGET_DIR/$target/dist/cyborgy
     [[ $(file --brief "$static_binary") == *static*linked* ]] || die "the binary is not static"
 }
 
@@ -230,7 +230,7 @@ use_throwaway_key() {
 build_test_release() {
     export CYBORGY_TEST_DIST=$cache_dir/test-dist
     export CYBORGY_TEST_KEYS=$cache_dir/throwaway
-    export CYBORGY_TEST_BINARY=$CARGO_TARGET_DIR/$HOSTTYPE-unknown-linux-musl/release/cyborgy
+    export CYBORGY_TEST_BINARY=$CARGO_TARGET_DIR/$HOSTTYPE-unknown-linux-musl/dist/cyborgy
     rm -rf "$CYBORGY_TEST_DIST"
     # The subshell keeps the key's variables from being compiled into later debug builds.
     (use_throwaway_key && CYBORGY_DIST=$CYBORGY_TEST_DIST scripts/release "$HOSTTYPE")

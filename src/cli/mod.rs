@@ -8,6 +8,7 @@ mod console;
 mod cybervisor;
 mod cybo;
 mod cyborgy;
+mod help;
 mod logging;
 mod manuals;
 mod mcp;
@@ -86,12 +87,12 @@ impl Program {
     /// Builds the clap definition of the program's command line.
     fn command(self, profile: Profile) -> Command {
         let command = match self {
-            Self::Cyborgy => cyborgy::command(),
+            Self::Cyborgy => help::with_grouped_commands(cyborgy::command()),
             Self::Mcp => mcp::command(),
             Self::Cybo => cybo::command(),
             Self::Cybervisor => cybervisor::command(),
         };
-        command
+        help::with_examples(command, self.name(Profile::Prod))
             .name(self.name(profile))
             .bin_name(self.name(profile))
             .version(env!("CARGO_PKG_VERSION"))

@@ -10,9 +10,10 @@ use crate::model::memory::{MemoryScope, NewNote};
 use crate::model::text;
 use crate::ops::memory::{ForgetRemovedNotes, RememberAll};
 
-/// The largest number of notes that one transaction stores. It is small so that running agents
-/// hardly have to wait for an import.
-const MAX_BATCH_NOTES: usize = 250;
+/// The number of notes, and the size of their text, at which a transaction is full. It then takes about
+/// a fifth of a second, so running agents hardly have to wait for an import.
+const BATCH_NOTES: usize = 8192;
+const BATCH_BYTES: usize = 1 << 20;
 
 /// The notes of one file.
 pub struct NoteFile {
@@ -64,10 +65,25 @@ pub async fn store(
         report.push(ImportedFile { name: name.clone(), notes: notes.len(), new: 0, removed });
     }
     for (file, imported) in files.iter().zip(&mut report) {
-        for batch in file.notes.chunks(MAX_BATCH_NOTES) {
+        for batch in split_into_batches(&file.notes) {
             let request = RememberAll { notes: batch.to_vec(), source: file.source.clone() };
             imported.new += client.call(request).await?;
         }
     }
     Ok(report)
+}
+
+fn split_into_batches(notes: &[NewNote]) -> impl Iterator<Item = &[NewNote]> {
+    let mut note_count = 0;
+    let mut text_bytes = 0;
+    notes.split_inclusive(move |note| {
+        note_count += 1;
+        text_bytes += note.text.len();
+        let is_full = note_count >= BATCH_NOTES || text_bytes >= BATCH_BYTES;
+        if is_full {
+            note_count = 0;
+            text_bytes = 0;
+        }
+        is_full
+    })
 }

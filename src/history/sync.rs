@@ -13,14 +13,14 @@ use serde::Serialize;
 
 use super::job::Job;
 use super::listing::{Listing, Problem};
-use super::terms::CachingTokenizer;
 use super::writer::{Batch, IndexedBlock, Writer};
-use super::{History, Settings, block, history_dir};
+use super::{History, Settings, block, history_dir, terms};
 use crate::agent::transcript::{Cursor, Excerpt, TimedEvent};
 use crate::error::Result;
 use crate::model::event::Event;
 use crate::model::mask::Secrets;
 use crate::model::text;
+use crate::model::tokenizer::CachingTokenizer;
 use crate::sys::fs;
 
 /// The number of threads that read. The one that writes could not keep up with more.
@@ -177,7 +177,7 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     /// Takes jobs until none is left, or until the writer has stopped.
     fn run(&self, sender: SyncSender<(&'a Job, Batch)>) {
-        let mut tokenizer = CachingTokenizer::default();
+        let mut tokenizer = terms::new_tokenizer();
         while let Some(job) = self.jobs.get(self.next_job.fetch_add(1, Ordering::Relaxed)) {
             let mut cursor = Some(job.cursor.clone());
             let mut folder = job.folder.clone();

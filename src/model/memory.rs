@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use unicode_normalization::UnicodeNormalization;
+use unicode_normalization::{UnicodeNormalization, is_nfc};
 
 use super::ids::NoteId;
 use super::mask::Secrets;
@@ -75,9 +75,10 @@ impl Memory {
 impl NewNote {
     /// Returns the note with the secrets in its text and tags masked. This matters because every
     /// agent in a workspace is given that workspace's notes.
-    pub fn masked(self, secrets: &Secrets) -> Self {
-        let tags = self.tags.iter().map(|tag| secrets.masked(tag)).collect();
-        Self { text: secrets.masked(&self.text), tags, ..self }
+    pub fn masked(mut self, secrets: &Secrets) -> Self {
+        secrets.mask(&mut self.text);
+        self.tags = self.tags.iter().map(|tag| secrets.masked(tag)).collect();
+        self
     }
 
     /// Creates an unpinned note with no tags and no explicit scope.
@@ -92,7 +93,10 @@ impl NewNote {
     pub fn normalized(self) -> Result<Self> {
         limits::NOTE_BYTES.check(self.text.len())?;
         text::reject_nul(&self.text)?;
-        let text: String = text::unix_newlines(self.text.trim()).nfc().collect();
+        let mut text = text::unix_newlines(self.text.trim());
+        if !is_nfc(&text) {
+            text = text.nfc().collect();
+        }
         if text.is_empty() {
             return Err(Error::invalid("the note is empty").hint("give the text to remember"));
         }

@@ -177,18 +177,22 @@ pub fn plural(count: usize, noun: &str) -> String {
 /// Returns the SHA-256 of a sequence of parts, in hex. The length of each part is hashed too, so
 /// moving the boundary between two parts changes the result.
 pub fn digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    hex::encode(digest_bytes(parts))
+}
+
+fn digest_bytes(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> [u8; 32] {
     let mut hasher = Sha256::new();
     for part in parts {
         let length = part.as_ref().len() as u64;
         hasher.update(length.to_be_bytes());
         hasher.update(part);
     }
-    hex::encode(hasher.finalize())
+    hasher.finalize().into()
 }
 
 /// Returns the first 64 bits of [`digest`], for identifiers that people see.
 pub fn short_digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
-    digest(parts).chars().take(SHORT_DIGEST_CHARS).collect()
+    hex::encode(&digest_bytes(parts)[..SHORT_DIGEST_CHARS / 2])
 }
 
 /// Returns whether `c` belongs to a script whose words cannot be found by splitting at spaces.

@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
+use foldhash::{HashMap, HashMapExt};
 use heck::ToSnakeCase;
 use rust_stemmers::{Algorithm, Stemmer};
 use unicode_normalization::UnicodeNormalization;
@@ -17,6 +18,11 @@ use super::text::is_unspaced_script;
 /// The length at which a term is cut off. Longer terms are hashes or encoded data, and a prefix
 /// identifies those well enough.
 const MAX_TERM_CHARS: usize = 48;
+
+/// The number of words whose terms are remembered. Most of any text is its commonest words.
+const MAX_CACHED_WORDS: usize = 50_000;
+/// The length of the longest word whose terms are remembered. A longer one is rarely repeated.
+const MAX_CACHED_WORD_BYTES: usize = 80;
 
 /// Common English words that carry little meaning, and the endings of contractions.
 static STOP_WORDS: LazyLock<BTreeSet<&str>> =
@@ -39,6 +45,42 @@ pub fn tokenize_query(text: &str) -> BTreeSet<String> {
 /// Returns whether a lowercase word is a common English one that carries little meaning.
 pub fn is_stop_word(word: &str) -> bool {
     STOP_WORDS.contains(word)
+}
+
+/// A tokenizer for much text. Tokenizing a word takes far longer than looking it up.
+pub struct CachingTokenizer {
+    terms_by_word: HashMap<Box<str>, Box<str>>,
+    append_term: fn(&str, &mut String),
+}
+
+impl CachingTokenizer {
+    /// Returns a tokenizer that writes each term with `append_term`.
+    pub fn new(append_term: fn(&str, &mut String)) -> Self {
+        Self { terms_by_word: HashMap::new(), append_term }
+    }
+
+    /// Returns the terms that [`tokenize_document`] does, each followed by a space.
+    pub fn terms_of(&mut self, text: &str) -> String {
+        let mut terms = String::with_capacity(text.len());
+        for word in text.split_ascii_whitespace() {
+            if let Some(known_terms) = self.terms_by_word.get(word) {
+                terms.push_str(known_terms);
+                continue;
+            }
+            let start = terms.len();
+            for term in extract_terms(word) {
+                (self.append_term)(&term.text, &mut terms);
+                terms.push(' ');
+            }
+            if self.terms_by_word.len() >= MAX_CACHED_WORDS {
+                self.terms_by_word.clear();
+            }
+            if word.len() <= MAX_CACHED_WORD_BYTES {
+                self.terms_by_word.insert(word.into(), terms[start..].into());
+            }
+        }
+        terms
+    }
 }
 
 struct Term {
@@ -271,6 +313,14 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::model::proptest_config())]
+
+        #[test]
+        fn the_cache_changes_no_term(text in "([a-cC_+字é\u{301}´.] ?\\PC?\\s?){0,30}") {
+            let mut tokenizer = CachingTokenizer::new(|term, terms| terms.push_str(term));
+            let expected: String = tokenize_document(&text).iter().map(|term| format!("{term} ")).collect();
+            prop_assert_eq!(&tokenizer.terms_of(&text), &expected);
+            prop_assert_eq!(&tokenizer.terms_of(&text), &expected);
+        }
 
         #[test]
         fn a_document_that_contains_the_query_has_all_its_terms(

@@ -1,15 +1,17 @@
 //! Runs an SQL statement for many rows at once, by expanding its `VALUES` list.
 
+use std::fmt::Write;
+
 use sqlx::any::{AnyArguments, AnyRow};
 use sqlx::query::Query;
 use sqlx::{Any, AssertSqlSafe};
 
-use super::Db;
+use super::{Db, is_sqlite};
 use crate::error::Result;
 
-/// The maximum number of parameters in one statement. The time that SQLite takes to bind them grows
-/// with the square of their number.
-const MAX_PARAMETERS: usize = 192;
+/// The maximum number of parameters in one statement. Each connection keeps its prepared statements,
+/// whose memory grows with this number.
+const MAX_PARAMETERS: usize = 1024;
 
 /// Runs `sql` for all `rows`, in one or more statements, and returns all the result rows.
 ///
@@ -31,7 +33,7 @@ pub async fn bulk_query<Row: Sync>(
         let (batch, rest) = remaining.split_at(1 << max_rows.ilog2());
         remaining = rest;
 
-        let batch_sql = expand_placeholders(sql, column_count, batch.len());
+        let batch_sql = expand_placeholders(db, sql, column_count, batch.len());
         let mut query = sqlx::query(AssertSqlSafe(batch_sql));
         for row in batch {
             query = bind_row(query, row);
@@ -41,15 +43,21 @@ pub async fn bulk_query<Row: Sync>(
     Ok(selected)
 }
 
-/// Replaces the placeholder tuple in `sql` with `row_count` tuples of numbered parameters. For two
-/// rows, `(?, ?)` becomes `($1, $2), ($3, $4)`.
-fn expand_placeholders(sql: &str, column_count: usize, row_count: usize) -> String {
-    let numbered_tuple = |row: usize| {
-        let parameters: Vec<String> =
-            (1..=column_count).map(|column| format!("${}", row * column_count + column)).collect();
-        format!("({})", parameters.join(", "))
-    };
-    let placeholder_tuple = format!("({})", vec!["?"; column_count].join(", "));
-    let numbered_tuples: Vec<String> = (0..row_count).map(numbered_tuple).collect();
-    sql.replace(&placeholder_tuple, &numbered_tuples.join(", "))
+/// Repeats the placeholder tuple in `sql` for `row_count` rows.
+fn expand_placeholders(db: &Db, sql: &str, column_count: usize, row_count: usize) -> String {
+    let tuple = format!("({})", vec!["?"; column_count].join(", "));
+    let tuples = vec![tuple.as_str(); row_count].join(", ");
+    let expanded = sql.replace(&tuple, &tuples);
+    // SQLite would look up each numbered parameter in a list, which takes quadratic time.
+    if is_sqlite(db) {
+        return expanded;
+    }
+    let mut numbered = String::with_capacity(2 * expanded.len());
+    for (index, part) in expanded.split('?').enumerate() {
+        if index > 0 {
+            let _ = write!(numbered, "${index}");
+        }
+        numbered.push_str(part);
+    }
+    numbered
 }

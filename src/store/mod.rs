@@ -328,6 +328,10 @@ impl Store {
     }
 }
 
+fn is_sqlite(db: &Db) -> bool {
+    db.backend_name() == <sqlx::Sqlite as sqlx::Database>::NAME
+}
+
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         let Some(database_error) = error.as_database_error() else {

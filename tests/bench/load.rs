@@ -3,7 +3,7 @@
 //! The workers and readers are threads of this process, which send the same requests as real ones.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
+use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use rig::{OpConnection, Server, numbers_after};
@@ -14,14 +14,20 @@ use sha2::{Digest, Sha256};
 use crate::Target;
 use crate::timing::{peak_memory_mib, percentile};
 
-const WORKER_COUNT: usize = 1000;
-const SESSION_COUNT: usize = 200;
-/// The time between the events of one session. All sessions together then send slightly more than
-/// the target rate.
-const EVENT_INTERVAL: Duration = Duration::from_millis(39);
-/// The number of events in each session. Sending them takes long enough for every worker to renew
-/// its registration.
-const EVENTS_PER_SESSION: u32 = 770;
+/// The numbers of workers and of streaming sessions, each with the server's target.
+const FLEETS: [Fleet; 2] = [
+    Fleet { workers: 1000, sessions: 200, max_mib: 150.0, target: "5,000, 100 ms, 150 MiB" },
+    Fleet { workers: 5000, sessions: 800, max_mib: 300.0, target: "20,000, 100 ms, 300 MiB" },
+];
+/// The rate that has to be stored for each session.
+const MIN_EVENTS_PER_SECOND: f64 = 25.0;
+/// The pace of the target. All sessions together send slightly more than the target rate, for long
+/// enough that every worker renews its registration.
+const TARGET_PACE: Pace = Pace { interval: Duration::from_millis(39), event_count: 770 };
+/// The pace at which the server saturates. Events are then due faster than it can store them.
+const OVERLOAD_PACE: Pace = Pace { interval: Duration::from_millis(4), event_count: 500 };
+/// The size of each thread's stack. The default would need too much address space for so many.
+const STACK_BYTES: usize = 256 << 10;
 /// The number of events that a session has before its worker sends any: the prompt, and the start
 /// of the turn.
 const INITIAL_EVENT_COUNT: u64 = 2;
@@ -29,6 +35,28 @@ const INITIAL_EVENT_COUNT: u64 = 2;
 const LONG_POLLS: [fn(OpConnection, &Worker); 2] = [poll_assignments, poll_release_target];
 /// The soft limit on open files with which the server is started. It is too low for this load.
 const SERVER_OPEN_FILE_LIMIT: u64 = 1024;
+
+#[derive(Clone, Copy)]
+struct Fleet {
+    workers: usize,
+    sessions: usize,
+    max_mib: f64,
+    target: &'static str,
+}
+
+/// How a session sends its events.
+#[derive(Clone, Copy)]
+struct Pace {
+    /// The time between two events.
+    interval: Duration,
+    event_count: u32,
+}
+
+/// What the readers of all sessions have seen.
+struct Streamed {
+    events_per_second: f64,
+    p95_ms: f64,
+}
 
 /// A simulated worker that has registered with the server.
 struct Worker {
@@ -39,10 +67,14 @@ struct Worker {
 
 /// Runs the load benchmark on SQLite and on PostgreSQL.
 pub fn measure() -> Vec<Target> {
-    let sqlite = measure_server("SQLite", start_with_low_file_limit(Server::start));
     let start_on_postgres = || Server::start_on_postgres(&rig::new_database());
-    let postgres = measure_server("PostgreSQL", start_with_low_file_limit(start_on_postgres));
-    vec![sqlite, postgres]
+    let mut targets = Vec::new();
+    for fleet in FLEETS {
+        targets.extend(measure_server("SQLite", start_with_low_file_limit(Server::start), fleet));
+        let server = start_with_low_file_limit(start_on_postgres);
+        targets.extend(measure_server("PostgreSQL", server, fleet));
+    }
+    targets
 }
 
 /// Starts a server with a low limit on open files, so that it has to raise the limit itself. Then
@@ -56,93 +88,99 @@ fn start_with_low_file_limit(start: impl FnOnce() -> Server) -> Server {
 }
 
 /// Measures the event rate, the event delay and the memory of `server` under the full load.
-fn measure_server(database_name: &str, mut server: Server) -> Target {
-    let url = server.url.clone();
-    let owner_token = server.create_token("bench --full");
-    let mut owner = OpConnection::open(&url, &owner_token);
+fn measure_server(database_name: &str, mut server: Server, fleet: Fleet) -> [Target; 2] {
+    let url = &server.url.clone();
+    let owner_token = &server.create_token("bench --full");
+    let mut owner = OpConnection::open(url, owner_token);
     let workers: Vec<Worker> =
-        (0..WORKER_COUNT).map(|index| register_worker(&mut owner, index)).collect();
-
-    let last_worker = &workers[WORKER_COUNT - 1];
-    let baseline_lease = start_and_claim_session(&mut owner, last_worker);
-    let baseline_ms = single_session_p95_ms(&url, &owner_token, last_worker, &baseline_lease);
+        (0..fleet.workers).map(|index| register_worker(&mut owner, index)).collect();
+    let (lone_worker, others) = workers.split_at(1);
+    let (target_workers, others) = others.split_at(fleet.sessions);
+    let short_pace = Pace { event_count: TARGET_PACE.event_count / 10, ..TARGET_PACE };
+    let baseline = stream_sessions(url, owner_token, lone_worker, short_pace);
 
     let open_long_polls = &AtomicUsize::new(0);
     thread::scope(|scope| {
         for worker in &workers {
             for long_poll in LONG_POLLS {
-                let connection = OpConnection::open(&url, &worker.token);
+                let connection = OpConnection::open(url, &worker.token);
                 open_long_polls.fetch_add(1, Ordering::Relaxed);
-                scope.spawn(move || {
+                spawn(scope, move || {
                     long_poll(connection, worker);
                     open_long_polls.fetch_sub(1, Ordering::Relaxed);
                 });
             }
         }
-        let busy_workers = &workers[..SESSION_COUNT];
-        let leases: Vec<Value> =
-            busy_workers.iter().map(|worker| start_and_claim_session(&mut owner, worker)).collect();
-
-        let start = Instant::now() + Duration::from_secs(1);
-        let mut threads = Vec::new();
-        for (index, (worker, lease)) in busy_workers.iter().zip(leases).enumerate() {
-            let write_connection = OpConnection::open(&url, &worker.token);
-            let read_connection = OpConnection::open(&url, &owner_token);
-            // The sessions are staggered evenly over one interval.
-            let first_due = start + EVENT_INTERVAL * index as u32 / SESSION_COUNT as u32;
-            let session = lease["session"].clone();
-            let reader = scope.spawn(move || {
-                read_events(read_connection, &session, first_due, EVENTS_PER_SESSION)
-            });
-            let writer = scope.spawn(move || {
-                write_events(write_connection, &lease, first_due, EVENTS_PER_SESSION)
-            });
-            threads.push((writer, reader));
-        }
-        let results: Vec<_> =
-            threads.into_iter().map(|(writer, reader)| (writer.join(), reader.join())).collect();
-        let seconds = start.elapsed().as_secs_f64();
-        let peak_mib = peak_memory_mib(server.process.id());
-        let connected = open_long_polls.load(Ordering::Relaxed) / LONG_POLLS.len();
-        // Killing the server ends the long polls. It comes before the results are unwrapped,
-        // because the scope waits for all its threads even after a panic.
+        let process_id = server.process.id();
+        let measuring = scope.spawn(move || {
+            let at_target = stream_sessions(url, owner_token, target_workers, TARGET_PACE);
+            let peak_mib = peak_memory_mib(process_id);
+            let connected = open_long_polls.load(Ordering::Relaxed) / LONG_POLLS.len();
+            let overloaded =
+                stream_sessions(url, owner_token, &others[..fleet.sessions], OVERLOAD_PACE);
+            (at_target, peak_mib, connected, overloaded)
+        });
+        let result = measuring.join();
+        // Killing the server ends the long polls. It comes before the result is unwrapped, because the
+        // scope waits for all its threads even after a panic.
         server.kill();
+        let (Streamed { events_per_second, p95_ms }, peak_mib, connected, overloaded) =
+            result.unwrap();
 
-        let mut delays_ms = Vec::new();
-        for (write_result, read_result) in results {
-            write_result.unwrap();
-            delays_ms.extend(read_result.unwrap());
-        }
-        let rate = delays_ms.len() as f64 / seconds;
-        let p95_ms = percentile(delays_ms, 95);
-        Target {
+        let target = Target {
             description: format!(
-                "{connected} workers and {SESSION_COUNT} streaming sessions, {database_name}"
+                "{connected} workers and {} streaming sessions, {database_name}", fleet.sessions
             ),
-            result: format!("{rate:.0} events a second, {p95_ms:.0} ms at p95, {peak_mib:.0} MiB"),
-            compared_with: format!("one session alone: {baseline_ms:.1} ms"),
-            target: "5,000, 100 ms, 150 MiB",
-            is_met: connected == WORKER_COUNT
-                && rate >= 5000.0
+            result: format!(
+                "{events_per_second:.0} events a second, {p95_ms:.0} ms at p95, {peak_mib:.0} MiB"
+            ),
+            compared_with: format!("one session alone: {:.1} ms", baseline.p95_ms),
+            target: fleet.target,
+            is_met: connected == fleet.workers
+                && events_per_second >= MIN_EVENTS_PER_SECOND * fleet.sessions as f64
                 && p95_ms < 100.0
-                && peak_mib < 150.0,
-        }
+                && peak_mib < fleet.max_mib,
+        };
+        let saturation = Target {
+            description: "The rate at which that server saturates".to_owned(),
+            result: format!("{:.0} events a second", overloaded.events_per_second),
+            compared_with: format!("offered: {:.0}", fleet.sessions as f64 / OVERLOAD_PACE.interval.as_secs_f64()),
+            target: "none",
+            is_met: true,
+        };
+        [target, saturation]
     })
 }
 
-/// Streams one short session with no other load, and returns the 95th percentile of its delays.
-fn single_session_p95_ms(url: &str, owner_token: &str, worker: &Worker, lease: &Value) -> f64 {
-    let event_count = EVENTS_PER_SESSION / 10;
-    let first_due = Instant::now();
-    thread::scope(|scope| {
-        scope.spawn(|| {
+/// Starts a session on each of `workers`, and has each send its events to a reader.
+fn stream_sessions(url: &str, owner_token: &str, workers: &[Worker], pace: Pace) -> Streamed {
+    let mut owner = OpConnection::open(url, owner_token);
+    let leases: Vec<Value> =
+        workers.iter().map(|worker| start_and_claim_session(&mut owner, worker)).collect();
+    let start = Instant::now() + Duration::from_secs(2);
+    let delays_ms: Vec<f64> = thread::scope(|scope| {
+        let mut readers = Vec::new();
+        for (index, (worker, lease)) in workers.iter().zip(&leases).enumerate() {
             let write_connection = OpConnection::open(url, &worker.token);
-            write_events(write_connection, lease, first_due, event_count);
-        });
-        let read_connection = OpConnection::open(url, owner_token);
-        let delays_ms = read_events(read_connection, &lease["session"], first_due, event_count);
-        percentile(delays_ms, 95)
-    })
+            let read_connection = OpConnection::open(url, owner_token);
+            // The sessions are staggered evenly over one interval.
+            let first_due = start + pace.interval * index as u32 / workers.len() as u32;
+            let session = &lease["session"];
+            readers
+                .push(spawn(scope, move || read_events(read_connection, session, first_due, pace)));
+            spawn(scope, move || write_events(write_connection, lease, first_due, pace));
+        }
+        readers.into_iter().flat_map(|reader| reader.join().unwrap()).collect()
+    });
+    let events_per_second = delays_ms.len() as f64 / start.elapsed().as_secs_f64();
+    Streamed { events_per_second, p95_ms: percentile(delays_ms, 95) }
+}
+
+fn spawn<'scope, T: Send + 'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    work: impl FnOnce() -> T + Send + 'scope,
+) -> ScopedJoinHandle<'scope, T> {
+    thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work).unwrap()
 }
 
 /// Creates a token for the worker number `index`, and registers that worker.
@@ -206,20 +244,21 @@ fn start_and_claim_session(owner: &mut OpConnection, worker: &Worker) -> Value {
     lease
 }
 
-/// Records `count` events, of which the first is due at `first_due`.
+/// Records the events, of which the first is due at `first_due`.
 ///
 /// Like a real worker, it sends the events that became due during one request as the next batch.
-fn write_events(mut connection: OpConnection, lease: &Value, first_due: Instant, count: u32) {
+fn write_events(mut connection: OpConnection, lease: &Value, first_due: Instant, pace: Pace) {
+    let Pace { interval, event_count: count } = pace;
     let output = "x".repeat(200);
     let event =
         format!(r#"{{"type":"tool_result","id":"c","output":"{output}","is_error":false}}"#);
     let lease = lease.to_string();
     let mut sent_count = 0;
     while sent_count < count {
-        let next_due = first_due + EVENT_INTERVAL * sent_count;
+        let next_due = first_due + interval * sent_count;
         thread::sleep(next_due.saturating_duration_since(Instant::now()));
 
-        let elapsed_intervals = first_due.elapsed().div_duration_f64(EVENT_INTERVAL) as u32;
+        let elapsed_intervals = first_due.elapsed().div_duration_f64(interval) as u32;
         let due_count = count.min(elapsed_intervals + 1);
         let batch = vec![event.as_str(); (due_count - sent_count) as usize].join(",");
         let op = format!(r#"{{"lease":{lease},"offset":{sent_count},"events":[{batch}]}}"#);
@@ -228,7 +267,7 @@ fn write_events(mut connection: OpConnection, lease: &Value, first_due: Instant,
     }
 }
 
-/// Reads `count` events of a session. Returns the delay of each in milliseconds, from when it was
+/// Reads the events of a session. Returns the delay of each in milliseconds, from when it was
 /// due at its worker until it was read.
 ///
 /// Like a real reader, it names the revision of the session that it has, and so is sent the session
@@ -237,8 +276,9 @@ fn read_events(
     mut connection: OpConnection,
     session: &Value,
     first_due: Instant,
-    count: u32,
+    pace: Pace,
 ) -> Vec<f64> {
+    let Pace { interval, event_count: count } = pace;
     let session = session.to_string();
     let mut known_revision = Value::Null;
     let mut delays_ms = Vec::new();
@@ -256,7 +296,7 @@ fn read_events(
         for event_number in event_numbers {
             let index = delays_ms.len();
             assert_eq!(event_number, INITIAL_EVENT_COUNT + index as u64 + 1);
-            let due = first_due + EVENT_INTERVAL * index as u32;
+            let due = first_due + interval * index as u32;
             delays_ms.push(due.elapsed().as_secs_f64() * 1000.0);
         }
     }

@@ -13,6 +13,7 @@ mod checkpoints;
 mod extensions;
 mod history;
 mod history_corpus;
+mod import;
 mod load;
 mod meaning;
 mod pages;
@@ -50,7 +51,7 @@ fn main() -> ExitCode {
     let with_first_data = |measure: fn(&Path) -> Vec<Target>| {
         data_paths.first().map(|path| measure(path)).unwrap_or_default()
     };
-    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 14] = [
+    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 15] = [
         ("speed", &|| speed::measure(&peer_dir("CYBORGY_BENCH_CYBORGY"))),
         ("pipeline", &|| pipeline::measure(&peer_dir("CYBORGY_BENCH_CYBERVISOR")).into()),
         ("checkpoints", &checkpoints::measure),
@@ -61,6 +62,7 @@ fn main() -> ExitCode {
         ("extensions", &extensions::measure),
         ("recall", &|| data_paths.iter().flat_map(|path| recall::measure(path)).collect()),
         ("recall_speed", &|| with_first_data(recall_speed::measure)),
+        ("import", &|| with_first_data(import::measure)),
         ("meaning", &|| with_first_data(meaning::measure)),
         ("load", &load::measure),
         ("pages", &pages::measure),

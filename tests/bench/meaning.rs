@@ -59,7 +59,15 @@ pub fn measure(data_path: &Path) -> Vec<Target> {
     let start_ms = medians(|| {
         let launch = |world: &World| time_to_exit_ms(world.command_line("cyborgy claude"));
         let start_mcp = |world: &World| time_ms(|| world.connect_mcp());
-        vec![launch(&world), launch(&plain_world), start_mcp(&world), start_mcp(&plain_world)]
+        let mut samples = vec![0.0; 4];
+        // A sample depends on what ran before it, so the order differs between rounds.
+        let mut order = [0, 1, 2, 3];
+        fastrand::shuffle(&mut order);
+        for index in order {
+            let world = [&world, &plain_world][index % 2];
+            samples[index] = if index < 2 { launch(world) } else { start_mcp(world) };
+        }
+        samples
     });
 
     let row = |description: &str, result, compared_with, target, is_met| Target {

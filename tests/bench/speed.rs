@@ -32,6 +32,7 @@ const MAX_BINARY_SIZE_MB: f64 = 24.0;
 pub fn measure(peer_venv: &Path) -> Vec<Target> {
     let world = with_no_op_agents(World::new());
     seed_data(&world, 1);
+    add_project_file_and_history(&world);
     let peer_world = World::new();
     let peer_worker = find_native_worker(peer_venv);
 
@@ -65,8 +66,8 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
         description: "MCP spawn to `tools/list`".to_owned(),
         result: format!("{mcp_ms:.1} ms"),
         compared_with: format!("`cyborgy-worker mcp-serve`: {peer_mcp_ms:.1} ms"),
-        target: "no slower",
-        is_met: mcp_ms <= peer_mcp_ms,
+        target: "half of the peer",
+        is_met: 2.0 * mcp_ms <= peer_mcp_ms,
     });
     targets.push(Target {
         description: "MCP peak RSS by then".to_owned(),
@@ -77,6 +78,20 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
     });
     targets.push(binary_size_target());
     targets
+}
+
+/// Gives the project a trusted file with a skill, an MCP server and notes, and indexes a conversation.
+fn add_project_file_and_history(world: &World) {
+    world.write_skill("app/skills/release", "Cuts a release.");
+    world.write("app/docs/decisions.md", "- Tests need Redis\n- Deploy on Mondays\n");
+    let project_file = r#"
+        notes = ["docs/decisions.md"]
+        skills.release = "./skills/release"
+        mcp.docs.url = "https://example.com/mcp""#;
+    world.write("app/cyborgy.toml", project_file);
+    world.run_ok("cyborgy trust --yes");
+    world.save_claude_turn("one", "2026-03-01", "Fix the flaky test", "It is fixed.");
+    world.run_ok("cyborgy history sync");
 }
 
 /// Builds the result for one wrapper. Claude's and Codex's are compared with the peer, and the

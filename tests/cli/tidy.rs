@@ -170,3 +170,27 @@ fn every_test_file_is_compiled() {
         }
     }
 }
+
+#[test]
+fn the_help_lists_every_command_and_each_of_its_examples_is_valid() {
+    let programs = cyborgy::entry_points();
+    let cyborgy_help = programs[0].clone().render_help().to_string();
+    let (command_list, _) = cyborgy_help.split_once("Options:").unwrap();
+    let line_starts = command_list.split(['\n', ',']).filter_map(|part| part.split_whitespace().next());
+    let listed_names = Vec::from_iter(line_starts);
+    for command in programs[0].get_subcommands().filter(|command| !command.is_hide_set()) {
+        assert!(listed_names.contains(&command.get_name()), "add `{command}` to a group");
+    }
+
+    let mut example_count = 0;
+    for command in programs.iter().chain(programs[0].get_subcommands()) {
+        let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        for example in examples.lines().skip(1) {
+            let args = shlex::split(example).unwrap();
+            let program = programs.iter().find(|program| program.get_name() == args[0]).unwrap();
+            assert!(program.clone().try_get_matches_from(args).is_ok(), "{example}");
+            example_count += 1;
+        }
+    }
+    assert!(example_count > 20);
+}

@@ -217,6 +217,77 @@ fn a_run_is_resumed_stopped_and_undone_from_its_page() {
 }
 
 #[test]
+fn a_run_is_started_on_a_phone_and_has_its_diff_when_it_is_stopped() {
+    let mut server = Server::start();
+    let token = server.create_token("desk --full");
+    let (world, model) = world_with_agents(&["claude"], Some((&server, &token)));
+    world.write("app/cybervisor.yaml", "stages: [{name: Build, prompt_template: '{objective}'}]");
+    crate::commit_all(&world);
+    let _worker = world.start_worker("");
+    let chromium = signed_in_browser(&mut server);
+    chromium.emulate(PHONE_WIDTH_PX, "light");
+
+    model.set_script([ask_to_run("claude", "echo HALF_DONE >>README.md"), ModelReply::Hang]);
+    chromium.open(&format!("{}/pipelines", server.url));
+    chromium.click("New run");
+    chromium.fill("prompt", "THE_TASK");
+    chromium.fill("agent", "Claude");
+    chromium.fill("checks", "test -s README.md");
+    chromium.click("Start run");
+    chromium.wait_for_text("#vitals", "running");
+    assert!(eventually(|| world.read("app/README.md").contains("HALF_DONE")));
+    model.assert_received(&["THE_TASK"]);
+
+    chromium.eval("void (window.confirm = () => true)");
+    chromium.click("Stop");
+    chromium.wait_for_text("#vitals", "stopped");
+    chromium.click("Changes");
+    chromium.wait_for_text("main", "HALF_DONE");
+}
+
+#[test]
+fn skills_notes_and_trust_are_managed_on_a_phone() {
+    let mut server = Server::start();
+    let token = server.create_token("desk --full");
+    let (world, _model) = world_with_agents(&[], Some((&server, &token)));
+    world.write_skill("app/library/ship", "Ships.");
+    world.write("app/cyborgy.toml", "[mcp.docs]\ncommand = \"docs-server\"\n");
+    world.write("My notes.md", "- Tests need Redis\r\n");
+    let _worker = world.start_worker("");
+    let chromium = signed_in_browser(&mut server);
+    chromium.emulate(PHONE_WIDTH_PX, "light");
+    let open = |path: &str| chromium.open(&format!("{}{path}", server.url));
+
+    open("/skills");
+    chromium.click("Add skills");
+    chromium.fill("source", "library");
+    chromium.click("Install");
+    chromium.wait_for_text(".reveal", "Enabled 1 skill");
+    open("/skills/ship");
+    chromium.click("Edit");
+    chromium.fill("text", "---\ndescription: Ships faster.\n---\nTag it.");
+    chromium.click("Save");
+    chromium.wait_for_text("main", "Versions");
+    assert_eq!(world.run_json("cyborgy workspace show")["skills"][0]["description"], "Ships faster.");
+
+    open("/memory");
+    chromium.click("Import notes");
+    chromium.fill("file", world.path("My notes.md").to_str().unwrap());
+    chromium.click("Import");
+    chromium.wait_for_text(".reveal", "My notes.md: 1 note, 1 new");
+    assert_eq!(world.json_column("cyborgy memory list", "text"), ["Tests need Redis"]);
+
+    chromium.click("Project");
+    chromium.click("Trust its project file");
+    chromium.click("Show what needs trust");
+    chromium.wait_for_text("main", "docs-server");
+    chromium.click("Trust these");
+    chromium.wait_for_text("main", "Withdraw all trust");
+    assert!(world.run_ok("cyborgy trust").contains("(trusted)"));
+    assert_eq!(chromium.take_console_errors(), json!([]));
+}
+
+#[test]
 fn a_double_tap_sends_any_form_once_and_a_roles_skills_are_filtered() {
     let mut server = Server::start();
     let chromium = signed_in_browser(&mut server);

@@ -40,7 +40,7 @@ use clap::{Arg, ArgMatches, Command, Subcommand};
 
 use self::wrapper::WrapperOptions;
 use super::ui::OutputFormat;
-use super::{ENTRY_POINTS, Exit, Ui, parse_matches};
+use super::{ENTRY_POINTS, Exit, Ui, help, parse_matches};
 use crate::agent::{self, Agent, AgentArgs, Prober};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
@@ -193,7 +193,13 @@ pub fn command() -> Command {
     );
     let options = [role_option, cybo_option, from_option];
     let root = Command::default().args(options).subcommands(agent_commands);
+    let add_examples = |subcommand: Command| {
+        let name = subcommand.get_name().to_owned();
+        // The command `cybo` is not the program of that name.
+        if name == "cybo" { subcommand } else { help::with_examples(subcommand, &name) }
+    };
     Commands::augment_subcommands(root)
+        .mut_subcommands(add_examples)
         .about("The same memory, skills and roles for every coding agent")
         .subcommand_required(true)
         .arg_required_else_help(true)

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::{MIN_KEY_RUN_BYTES, MIN_SECRET_BYTES, is_placeholder_value, strip_escape_letter};
+use super::{MIN_KEY_RUN_BYTES, MIN_SECRET_BYTES, is_placeholder_value, offsets_of, strip_escape_letter};
 
 /// The well-known key formats. Each entry has the key's prefix, the minimum number of characters
 /// after the prefix, and the name to show in place of the key. The first entry that matches wins.
@@ -81,12 +81,12 @@ pub fn find(text: &str) -> Vec<(Range<usize>, &str)> {
         }
     }
     matches.extend(find_passwords_in_commands(text));
-    for (offset, _) in text.match_indices(SCHEME_SEPARATOR) {
+    for offset in offsets_of(SCHEME_SEPARATOR, text) {
         if let Some(password) = match_url_password(text, offset + SCHEME_SEPARATOR.len()) {
             matches.push(password);
         }
     }
-    for (offset, _) in text.match_indices(BEARER_SUFFIX) {
+    for offset in offsets_of(BEARER_SUFFIX, text) {
         if let Some(token) = match_bearer_token(text, offset + BEARER_SUFFIX.len()) {
             matches.push(token);
         }
@@ -169,6 +169,9 @@ fn match_prefixed_key(text: &str, run: Range<usize>) -> Option<(Range<usize>, &s
 /// Finds the lines of base64 in the PEM blocks that hold a private key.
 fn find_private_key_lines(text: &str) -> Vec<(Range<usize>, &'static str)> {
     let mut lines = Vec::new();
+    if !text.contains(PEM_BEGIN) {
+        return lines;
+    }
     let mut block_start = 0;
     for (index, block) in text.split(PEM_BEGIN).enumerate() {
         let label = block.split('-').next().unwrap_or_default();
@@ -215,7 +218,7 @@ fn is_base64_char(c: char) -> bool {
 fn find_passwords_in_commands(text: &str) -> Vec<(Range<usize>, &str)> {
     let mut matches = Vec::new();
     for (program, option, has_user) in PASSWORD_OPTIONS {
-        for (start, _) in text.match_indices(program) {
+        for start in offsets_of(program, text) {
             let command = &text[start..text.floor_char_boundary(start + MAX_COMMAND_BYTES)];
             let command = command.split(['\n', ';', '|', '&']).next().unwrap_or_default();
             let Some((_, rest)) = command.split_once(option) else { continue };

@@ -180,7 +180,7 @@ impl Secrets {
     ) -> Vec<(Range<usize>, &'a str)> {
         let mut matches = Vec::new();
         for Secret { name, value } in &self.0 {
-            for (start, _) in text.match_indices(value) {
+            for start in offsets_of(value, text) {
                 matches.push((start..start + value.len(), name.as_str()));
             }
         }
@@ -379,6 +379,13 @@ impl EventMasker {
         }
         events
     }
+}
+
+/// Returns the offset of each occurrence of `needle` in `text`.
+fn offsets_of<'a>(needle: &'a str, text: &'a str) -> impl Iterator<Item = usize> + 'a {
+    // Nearly every text has none, and `contains` tells that many times faster than a search does.
+    let matches = text.contains(needle).then(|| text.match_indices(needle));
+    matches.into_iter().flatten().map(|(offset, _)| offset)
 }
 
 #[cfg(test)]

@@ -185,7 +185,7 @@ async fn replace(
     if let Some(successor) = &old.replaced_by
         && successor != new_id
     {
-        let message = format!("memory {old_id} was already replaced by {successor}");
+        let message = format!("note {old_id} was already replaced by {successor}");
         return Err(Error::conflict(message).hint(format!("replace {successor} instead")));
     }
     // If the text is unchanged, the note was merged into the old memory, which must then stay.
@@ -256,7 +256,7 @@ impl Op for EditMemory {
         let mut db = cx.store.write().await?;
         let old = table::get_owned(&mut db, cx, &self.id).await?;
         if old.forgotten_at.is_some() {
-            return Err(Error::conflict(format!("memory {} is forgotten", old.id))
+            return Err(Error::conflict(format!("note {} is forgotten", old.id))
                 .hint(format!("run `cyborgy memory restore {}` first", old.id)));
         }
         super::check_base_digest(self.base_digest.as_deref(), &old.digest())?;
@@ -398,7 +398,7 @@ impl Op for RestoreMemory {
 async fn check_no_duplicate(db: &mut Db, cx: &OpContext<'_>, memory: &Memory) -> Result<()> {
     if let Some(duplicate) = table::find_duplicate(db, cx, memory).await? {
         let id = duplicate.id;
-        return Err(Error::conflict(format!("memory {id} already has this text"))
+        return Err(Error::conflict(format!("note {id} already has this text"))
             .hint(format!("keep that one, or run `cyborgy memory forget {id}` first")));
     }
     Ok(())

@@ -119,11 +119,9 @@ async fn find(
     let query =
         Query { matches_prefixes, ..meaning::prepare_query(cx.store, &partitions, text).await? };
     let mut db = cx.store.read().await?;
-    let mut memories = Vec::new();
-    for found in search::rank(&mut db, &partitions, &query, limit).await? {
-        if let Some(memory) = table::find(&mut db, cx, &found.id).await? {
-            memories.push((memory, found));
-        }
-    }
-    Ok(memories)
+    let matches = search::rank(&mut db, &partitions, &query, limit).await?;
+    let ids: Vec<_> = matches.iter().map(|found| found.id.as_str()).collect();
+    let mut memories = table::load_found(&mut db, &ids).await?;
+    let with_memory = |found: Match| Some((memories.remove(&found.id)?, found));
+    Ok(matches.into_iter().filter_map(with_memory).collect())
 }

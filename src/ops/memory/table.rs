@@ -4,7 +4,7 @@
 //! covers all their workspaces), and the memories that other users have shared in that workspace.
 //! Other users' memories are read-only.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use sqlx::any::{AnyArguments, AnyRow};
 use sqlx::query::QueryAs;
@@ -97,7 +97,7 @@ pub async fn get_owned(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Memo
     };
     if memory.author != cx.user {
         let message =
-            format!("memory {} is {}'s, and only they can change it", memory.id, memory.author);
+            format!("note {} is {}'s, and only they can change it", memory.id, memory.author);
         return Err(Error::new(ErrorKind::Forbidden, message)
             .hint("add a note of your own that corrects it"));
     }
@@ -111,6 +111,17 @@ pub async fn get_owned(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Memo
 pub async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Memory>> {
     let rows: Vec<MemoryRow> = select_by_prefix(db, cx, "*", id).await?;
     ids::only_match(rows, "notes", |row| row.id.clone())?.map(MemoryRow::into_memory).transpose()
+}
+
+/// Returns the memories with these ids, which a search of the caller's partitions has found.
+pub async fn load_found(db: &mut Db, ids: &[&str]) -> Result<HashMap<String, Memory>> {
+    let sql = "SELECT * FROM memories WHERE id IN (VALUES (?))";
+    let mut memories = HashMap::new();
+    for row in bulk_query(db, sql, ids, |query, id| query.bind(*id)).await? {
+        let memory = MemoryRow::from_row(&row)?.into_memory()?;
+        memories.insert(memory.id.to_string(), memory);
+    }
+    Ok(memories)
 }
 
 /// Returns the whole id of the memory that [`find`] would return, even if that is damaged.
@@ -494,7 +505,7 @@ fn readable_workspace<'a>(cx: &'a OpContext<'_>, scope: MemoryScope) -> &'a str 
 
 /// Returns the value of the `digest` column, by which memories with the same text are found.
 fn text_digest(memory: &Memory) -> String {
-    text::digest([&memory.text])
+    text::short_digest([&memory.text])
 }
 
 /// Returns whether a memory was forgotten too long ago to be restored.

@@ -220,7 +220,9 @@ impl Report {
     ) {
         let root = git::project_root(&self.folder);
         if !worktree.is_committed {
-            steps.push(format!("keep {}, as its work is not committed yet", root.display()));
+            if has_changes || self.changed_files.is_none() {
+                steps.push(format!("keep {}, as its work is not committed yet", root.display()));
+            }
             return;
         }
         let merge = format!("run `git merge {}`", worktree.branch);

@@ -4,6 +4,7 @@
 //! migrations in one transaction, so a kill leaves the store in either the old format or the new.
 
 mod operation_columns;
+mod postings;
 mod session_columns;
 
 use std::pin::Pin;
@@ -14,7 +15,7 @@ use super::{Db, Dialect};
 use crate::error::{Error, Result};
 
 /// The format to which this release migrates a store, which is the version of its last migration.
-pub const STORE_FORMAT: usize = 7;
+pub const STORE_FORMAT: usize = 8;
 
 /// All migrations in order, starting at version 1. Never change a migration that has been released;
 /// add another instead.
@@ -33,6 +34,10 @@ const MIGRATIONS: [&[Step]; STORE_FORMAT] = [
     ],
     &[Step::Sql(include_str!("006-steering.sql"))],
     &[Step::Sql(include_str!("007-vectors.sql"))],
+    &[
+        Step::Sql(include_str!("008-compact-index.sql")),
+        Step::Rust(|db| Box::pin(postings::fill(db))),
+    ],
 ];
 
 /// The statement that creates the table that lists the applied migrations.

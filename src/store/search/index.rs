@@ -5,70 +5,29 @@
 //! therefore never slow down or skew another project's search, and SQLite and PostgreSQL rank
 //! alike. A database's built-in full-text index guarantees neither.
 //!
-//! A partition numbers its documents consecutively. A posting records that a term occurs in a
-//! document. One row holds a term's postings for a block of document numbers, as text that SQL can
-//! append to and cut from. A search therefore fetches only a few long strings, and scores them in
-//! this process.
+//! A partition numbers its documents consecutively. Their postings are packed into long rows, so a
+//! search fetches only a few strings, and scores them in this process.
 
-use std::collections::BTreeMap;
-
+use foldhash::HashMap;
 use sqlx::AssertSqlSafe;
 
-use super::partition::{DOCUMENTS_PER_BLOCK, Partition};
+use super::partition::Partition;
+use super::postings::Posting;
 use super::vectors;
 use crate::error::Result;
-use crate::model::tokenizer;
+use crate::model::tokenizer::CachingTokenizer;
 use crate::store::{Db, bulk_query};
-
-/// The record that one term occurs in one document.
-#[derive(Clone)]
-pub(super) struct Posting {
-    pub document_number: usize,
-    pub occurrences: usize,
-    /// The number of terms in the document. Every posting repeats it, so ranking needs no join.
-    pub document_length: usize,
-}
-
-impl Posting {
-    /// Returns the stored form, `<number occurrences length>`. The delimiters at both ends ensure
-    /// that no posting is a substring of another, so SQL's `replace` can remove exactly one.
-    fn encode(&self) -> String {
-        format!("<{} {} {}>", self.document_number, self.occurrences, self.document_length)
-    }
-
-    /// Parses a concatenation of encoded postings. Damaged text gives wrong numbers, never a panic.
-    pub fn decode_all(text: &str) -> Vec<Self> {
-        let mut postings = Vec::new();
-        let mut fields = [0_usize; 3];
-        let mut field_index = 0;
-        for byte in text.bytes() {
-            match byte {
-                b'<' => {
-                    fields = [0; 3];
-                    field_index = 0;
-                }
-                b' ' => field_index = (field_index + 1) % fields.len(),
-                b'>' => {
-                    let [document_number, occurrences, document_length] = fields;
-                    postings.push(Self { document_number, occurrences, document_length });
-                }
-                _ => {
-                    // The low four bits of an ASCII digit are its value.
-                    let digit = usize::from(byte & 0x0f);
-                    fields[field_index] = fields[field_index].wrapping_mul(10).wrapping_add(digit);
-                }
-            }
-        }
-        postings
-    }
-}
 
 /// Indexes documents that are not in `partition` yet. Each is given as its id and its text.
 pub async fn add(db: &mut Db, partition: Partition, texts: Vec<(String, String)>) -> Result<()> {
-    let documents = texts
-        .into_iter()
-        .map(|(id, text)| (id, tokenizer::tokenize_document(&text).join(" ")))
-        .collect();
+    let mut tokenizer = CachingTokenizer::new(|term, terms| terms.push_str(term));
+    let mut documents = Vec::with_capacity(texts.len());
+    for (id, text) in texts {
+        let mut terms = tokenizer.terms_of(&text);
+        // The last term has no space after it.
+        terms.pop();
+        documents.push((id, terms));
+    }
     add_tokenized(db, partition, documents).await
 }
 
@@ -105,13 +64,25 @@ async fn add_tokenized(
     })
     .await?;
 
+    let documents = numbered_documents.iter().map(|(number, (_, terms))| (*number, terms.as_str()));
+    add_postings(db, partition, build_posting_blocks(documents)).await
+}
+
+/// Writes the postings of documents that are stored in the partition `shelf`, and have none yet.
+pub async fn fill_postings(db: &mut Db, shelf: i64, documents: &[(i64, String)]) -> Result<()> {
+    let documents = documents.iter().map(|(number, terms)| (*number, terms.as_str()));
+    add_postings(db, Partition(shelf), build_posting_blocks(documents)).await
+}
+
+async fn add_postings(
+    db: &mut Db,
+    partition: Partition,
+    blocks: Vec<PostingBlock<'_>>,
+) -> Result<()> {
     let sql = "INSERT INTO search_postings AS old (shelf, term, block, postings)
                VALUES (?, ?, ?, ?)
                ON CONFLICT (shelf, term, block) DO UPDATE
                SET postings = old.postings || excluded.postings";
-    let blocks = build_posting_blocks(
-        numbered_documents.iter().map(|(number, (_, terms))| (*number, terms.as_str())),
-    );
     execute_for_blocks(db, sql, partition, &blocks).await
 }
 
@@ -177,9 +148,8 @@ type PostingBlock<'a> = ((&'a str, i64), String);
 fn build_posting_blocks<'a>(
     documents: impl Iterator<Item = (i64, &'a str)>,
 ) -> Vec<PostingBlock<'a>> {
-    let mut blocks = BTreeMap::<_, String>::new();
+    let mut blocks = HashMap::<_, String>::default();
     for (number, terms) in documents {
-        let block_number = number / DOCUMENTS_PER_BLOCK;
         let mut terms: Vec<&str> = terms.split_terminator(' ').collect();
         terms.sort_unstable();
         for equal_terms in terms.chunk_by(|a, b| a == b) {
@@ -188,10 +158,12 @@ fn build_posting_blocks<'a>(
                 occurrences: equal_terms.len(),
                 document_length: terms.len(),
             };
-            blocks.entry((equal_terms[0], block_number)).or_default().push_str(&posting.encode());
+            posting.append_to(blocks.entry((equal_terms[0], posting.block())).or_default());
         }
     }
-    blocks.into_iter().collect()
+    let mut blocks = Vec::from_iter(blocks);
+    blocks.sort_unstable_by_key(|(key, _)| *key);
+    blocks
 }
 
 /// Runs `sql` for all `blocks`. Its placeholders stand for the partition, the term, the block

@@ -2,10 +2,6 @@
 
 use sha2::{Digest, Sha256};
 
-/// The number of documents whose postings for a term share one row. Adding or removing a document
-/// copies the row of each of its terms, so the rows have to stay short.
-pub(super) const DOCUMENTS_PER_BLOCK: i64 = 128;
-
 /// The id of a group of documents that are indexed and searched together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Partition(pub(super) i64);

@@ -6,9 +6,12 @@
 use sentence_model::vector::{self, Query};
 use sqlx::Row;
 
-use super::partition::{DOCUMENTS_PER_BLOCK, DocumentKey, Partition};
+use super::partition::{DocumentKey, Partition};
 use crate::error::Result;
 use crate::store::{Db, bulk_query};
+
+/// The number of documents whose sketches share one row.
+const DOCUMENTS_PER_BLOCK: i64 = 128;
 
 /// The number of tokens that a document is assumed to have beyond its terms, for its punctuation.
 const EXTRA_TOKENS_PER_DOCUMENT: usize = 8;

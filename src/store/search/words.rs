@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sqlx::Row;
+use sqlx::{AssertSqlSafe, Row};
 
-use super::index::Posting;
 use super::partition::{DocumentKey, Partition};
+use super::postings::{Posting, ROW_TEXT_SQL};
 use crate::error::Result;
 use crate::model::bm25::CorpusStats;
 use crate::model::{prompt_match, tokenizer};
@@ -125,16 +125,18 @@ async fn fetch_postings(
     for partition in partitions {
         wanted.extend(terms.iter().map(|term| (partition.0, term.as_str())));
     }
-    let sql = "WITH wanted (shelf, term) AS (VALUES (?, ?))
+    let sql = format!(
+        "WITH wanted (shelf, term) AS (VALUES (?, ?))
                SELECT shelf, term, (
-                   SELECT COALESCE(string_agg(postings, ''), '') FROM search_postings
+                   SELECT COALESCE(string_agg({ROW_TEXT_SQL}, ''), '') FROM search_postings
                    WHERE search_postings.shelf = wanted.shelf AND search_postings.term = wanted.term
-               ) FROM wanted";
+               ) FROM wanted"
+    );
     let rows =
-        bulk_query(db, sql, &wanted, |query, (shelf, term)| query.bind(shelf).bind(*term)).await?;
+        bulk_query(db, &sql, &wanted, |query, (shelf, term)| query.bind(shelf).bind(*term)).await?;
     let mut by_term = BTreeMap::<String, Postings>::new();
     for row in rows {
-        let postings = Posting::decode_all(row.try_get(2)?);
+        let postings = Posting::decode_rows(row.try_get(2)?);
         by_term.entry(row.try_get(1)?).or_default().push((Partition(row.try_get(0)?), postings));
     }
     Ok(by_term)
@@ -153,16 +155,16 @@ async fn fetch_longer_terms(
     let mut longer = Vec::new();
     for partition in partitions {
         let sql =
-            "SELECT postings FROM search_postings WHERE shelf = $1 AND term > $2 AND term < $3
-                   ORDER BY term, block LIMIT $4";
-        let query = sqlx::query_scalar(sql).bind(partition.0).bind(prefix);
+            format!("SELECT {ROW_TEXT_SQL} FROM search_postings WHERE shelf = $1 AND term > $2 AND term < $3
+             ORDER BY term, block LIMIT $4");
+        let query = sqlx::query_scalar(AssertSqlSafe(sql)).bind(partition.0).bind(prefix);
         let query = query.bind(format!("{prefix}{}", char::MAX)).bind(MAX_PREFIX_ROWS);
         let rows: Vec<String> = query.fetch_all(&mut *db).await?;
 
         let own_exact =
             exact.iter().filter(|(own, _)| own == partition).flat_map(|(_, postings)| postings);
         let mut seen: BTreeSet<_> = own_exact.map(|posting| posting.document_number).collect();
-        let mut postings = Posting::decode_all(&rows.concat());
+        let mut postings = Posting::decode_rows(&rows.concat());
         for (_, of_stem) in stem_postings.values().flatten().filter(|(own, _)| own == partition) {
             postings.extend_from_slice(of_stem);
         }

@@ -59,6 +59,9 @@ pub struct ManagerStatus {
     generation: Option<u64>,
 }
 
+/// The reason for running the runtime that is wanted. Only the JSON has it, as it goes without saying.
+const IS_WANTED: &str = "it is the wanted one";
+
 /// A runtime, with the reason why it is running, wanted or in quarantine.
 #[derive(Serialize)]
 struct RuntimeStatus {
@@ -144,7 +147,10 @@ impl WorkerStatusReport {
             fields.push(("Manager", format!("pid {}, since {started_at}", manager.pid)));
         }
         if let Some(process) = &self.running {
-            fields.push(("Running", process.runtime.describe()));
+            let runtime = &process.runtime;
+            let is_wanted = runtime.reason == IS_WANTED;
+            let text = if is_wanted { runtime.version.clone() } else { runtime.describe() };
+            fields.push(("Running", text));
             fields.push(("Process", format!("pid {}, {}", process.pid, process.program.display())));
         }
         if let Some(wanted) = &self.wanted {
@@ -178,7 +184,7 @@ fn explain_running_runtime(runtime: &Runtime, state: &ManagerState) -> &'static 
         return "it is a candidate, and has yet to register";
     }
     if state.active == state.wanted {
-        return "it is the wanted one";
+        return IS_WANTED;
     }
     let now = Timestamp::now();
     let is_wanted_quarantined =
@@ -228,7 +234,7 @@ impl RuntimeStatus {
     }
 
     fn describe(&self) -> String {
-        let origin = if self.is_own { " (the manager's own binary)" } else { "" };
+        let origin = if self.is_own { " (installed here)" } else { "" };
         format!("{}{origin}: {}", self.version, self.reason)
     }
 }
