@@ -33,7 +33,7 @@ pub struct ImportedFile {
     /// The number of those notes that were not already stored.
     pub new: usize,
     /// The number of notes that were forgotten because the file no longer has them.
-    removed: usize,
+    pub removed: usize,
 }
 
 impl fmt::Display for ImportedFile {
@@ -54,23 +54,41 @@ pub async fn store(
     scope: MemoryScope,
 ) -> Result<Vec<ImportedFile>> {
     // All removals come first, so that a note which has moved from one file to another is kept.
-    let mut report = Vec::new();
-    for NoteFile { name, source, notes } in &files {
-        let mut removed = 0;
-        if let Some(source) = source.clone() {
-            let current_digests =
-                notes.iter().map(|note| text::short_digest([&note.text])).collect();
-            removed = client.call(ForgetRemovedNotes { source, scope, current_digests }).await?;
-        }
-        report.push(ImportedFile { name: name.clone(), notes: notes.len(), new: 0, removed });
+    let mut removed_counts = Vec::new();
+    for file in &files {
+        removed_counts.push(forget_removed(client, file, scope).await?);
     }
-    for (file, imported) in files.iter().zip(&mut report) {
-        for batch in split_into_batches(&file.notes) {
-            let request = RememberAll { notes: batch.to_vec(), source: file.source.clone() };
-            imported.new += client.call(request).await?;
-        }
+    let mut report = Vec::new();
+    for (file, removed) in files.iter().zip(removed_counts) {
+        report.push(add(client, file, removed).await?);
     }
     Ok(report)
+}
+
+/// Forgets the notes that an earlier import took from `file`, and that it no longer has. Returns
+/// their number.
+pub async fn forget_removed(
+    client: &BackendClient<'_>,
+    file: &NoteFile,
+    scope: MemoryScope,
+) -> Result<usize> {
+    let Some(source) = file.source.clone() else { return Ok(0) };
+    let current_digests = file.notes.iter().map(|note| text::short_digest([&note.text])).collect();
+    client.call(ForgetRemovedNotes { source, scope, current_digests }).await
+}
+
+/// Stores the notes of `file`. `removed` is what [`forget_removed`] has returned for it.
+pub async fn add(
+    client: &BackendClient<'_>,
+    file: &NoteFile,
+    removed: usize,
+) -> Result<ImportedFile> {
+    let mut new = 0;
+    for batch in split_into_batches(&file.notes) {
+        new +=
+            client.call(RememberAll { notes: batch.to_vec(), source: file.source.clone() }).await?;
+    }
+    Ok(ImportedFile { name: file.name.clone(), notes: file.notes.len(), new, removed })
 }
 
 fn split_into_batches(notes: &[NewNote]) -> impl Iterator<Item = &[NewNote]> {

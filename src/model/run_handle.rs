@@ -14,4 +14,14 @@ pub struct RunHandle {
     /// Whether the run has changed a file, or may have.
     pub has_changes: bool,
     pub is_undone: bool,
+    /// The branch of the run's own worktree, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub branch: Option<RunBranch>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunBranch {
+    pub name: String,
+    /// The commit from which the branch was made.
+    pub base_commit: Option<String>,
 }

@@ -176,7 +176,8 @@ impl Sandbox {
         let read_only_dirs: Vec<_> = read_only_dirs.collect();
         if !read_only_dirs.is_empty() {
             let dirs = text::format_paths(&read_only_dirs);
-            description += &format!(" These folders hold private files, so they stay read-only: {dirs}.");
+            description +=
+                &format!(" These folders hold private files, so they stay read-only: {dirs}.");
         }
         description
     }

@@ -81,6 +81,8 @@ pub struct PumpOptions {
     pub stores_approvals: bool,
     /// The sandbox that is told of the paths on which tools have failed.
     pub sandbox: Option<Sandbox>,
+    /// The function that is given the id of the conversation, once the model has responded.
+    pub on_conversation: Box<dyn Fn(&str)>,
 }
 
 /// What happened in an attempt.
@@ -248,6 +250,7 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
     async fn confirm_conversation(&mut self) -> Result<()> {
         self.result.attempt.has_output = true;
         if let Some(id) = self.unconfirmed_id.take() {
+            (self.options.on_conversation)(&id);
             self.result.conversation_id = Some(id.clone());
             self.observer.on_event(&Event::Conversation { id }).await?;
         }

@@ -322,6 +322,23 @@ impl Runner {
         PromptNotes::find(&self.app, subject, agent.conversation_id.as_deref(), briefed).await
     }
 
+    /// Returns the function that tells the history of a new conversation of the recorded session.
+    fn history_linker(&self) -> Box<dyn Fn(&str)> {
+        let (Some(recorder), Engine::Agent(agent)) = (&self.recorder, self.config.engine) else {
+            return Box::new(|_| {});
+        };
+        let app = self.app.clone();
+        let session = recorder.lease().session.clone();
+        let is_run = recorder.is_pipeline();
+        let known_id = self.agent.as_ref().and_then(|agent| agent.conversation_id.clone());
+        Box::new(move |id| {
+            if known_id.as_deref() != Some(id) {
+                // Without this link the conversation is still found, only not under its session.
+                let _ = history::link_to_session(&app, agent.name, id, &session, is_run);
+            }
+        })
+    }
+
     /// Sends the prompt once, and follows the agent until it ends its turn. Returns `None` if the
     /// turn was cancelled before the agent had started.
     async fn attempt(
@@ -330,14 +347,6 @@ impl Runner {
         prompt: &str,
         observer: &mut impl TurnObserver,
     ) -> Result<Option<PumpResult>> {
-        let options = PumpOptions {
-            stall_timeout: self.stall_timeout,
-            max_repeats: self.max_repeats,
-            budget: self.budget,
-            spent: self.spent,
-            stores_approvals: self.stored_session.is_some(),
-            sandbox: self.config.sandbox.clone(),
-        };
         // An agent does not save an ephemeral conversation, so a retry could not resume it.
         let is_resumable = !self.config.options.ephemeral;
         observer.before_launch(self.config.engine.name()).await;
@@ -358,6 +367,15 @@ impl Runner {
             let text = format!("Notes added to the prompt: {}", notes.notes);
             observer.on_event(&Event::Notice { text }).await?;
         }
+        let options = PumpOptions {
+            stall_timeout: self.stall_timeout,
+            max_repeats: self.max_repeats,
+            budget: self.budget,
+            spent: self.spent,
+            stores_approvals: self.stored_session.is_some(),
+            sandbox: self.config.sandbox.clone(),
+            on_conversation: self.history_linker(),
+        };
         let Some(agent) = &mut self.agent else { return Ok(None) };
 
         let was_resumed = is_resumable && agent.conversation_id.is_some();
@@ -369,19 +387,6 @@ impl Runner {
             notes.mark_as_sent(&self.app, id);
         }
         if let Some(id) = &result.conversation_id {
-            if let Some(recorder) =
-                self.recorder.as_ref().filter(|_| agent.conversation_id.as_ref() != Some(id))
-                && let Engine::Agent(known_agent) = self.config.engine
-            {
-                // Without this note the conversation is still found, only not under its session.
-                let _ = history::link_to_session(
-                    &self.app,
-                    known_agent.name,
-                    id,
-                    &recorder.lease().session,
-                    recorder.is_pipeline(),
-                );
-            }
             agent.conversation_id = Some(id.clone());
             self.config.options.resume_id = Some(id.clone());
         }

@@ -65,8 +65,7 @@ async fn perform(worker: &WorkerContext, job: &MaintenanceJob) -> Result<Mainten
             report = folder_task::perform(worker, folder, task).await?;
         }
         MaintenanceTask::ControlRun { folder, run_id, action } => {
-            report.notices =
-                run_control::perform(worker, &job.session, folder, run_id, action).await?;
+            report = run_control::perform(worker, &job.session, folder, run_id, action).await?;
         }
     }
     Ok(report)
@@ -81,7 +80,7 @@ fn mask_secrets(worker: &WorkerContext, result: &mut Result<MaintenanceReport>) 
                 secrets.mask(notice);
             }
             for item in &mut report.trust_items {
-                secrets.mask(&mut item.detail);
+                secrets.mask_command(&mut item.detail);
             }
         }
         Err(error) => secrets.mask(&mut error.message),

@@ -16,10 +16,8 @@ use crate::sys::fs;
 
 /// The time between two looks at whether the command has got under way, or has exited.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// How long a run may take to show up in its session.
-const START_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long any other command may take. The server ends the page's request a minute later.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(240);
+/// How long a command is waited for. The server ends the page's request a minute later.
+const TIMEOUT: Duration = Duration::from_secs(240);
 /// The size to which the messages of a command are cut.
 const MAX_MESSAGE_BYTES: usize = 4000;
 
@@ -55,23 +53,19 @@ impl OwnCommand {
 
     /// Runs the command to its end. If it fails, its messages are the error.
     pub async fn run(self) -> Result<Printed> {
-        self.run_until(async || false, EXIT_TIMEOUT).await
+        self.run_until(async || false).await
     }
 
     /// Starts a run, and leaves it to itself once `has_begun` is true. Returns what the user should know.
     pub async fn start_run(self, has_begun: impl AsyncFn() -> bool) -> Result<Vec<String>> {
-        let messages = self.run_until(has_begun, START_TIMEOUT).await?.stderr;
+        let messages = self.run_until(has_begun).await?.stderr;
         Ok(Vec::from_iter(Some(messages).filter(|messages| !messages.is_empty())))
     }
 
-    async fn run_until(
-        mut self,
-        has_begun: impl AsyncFn() -> bool,
-        timeout: Duration,
-    ) -> Result<Printed> {
+    async fn run_until(mut self, has_begun: impl AsyncFn() -> bool) -> Result<Printed> {
         let program = Path::new("Cyborgy");
         let mut child = self.command.spawn().io_context("start", program)?;
-        let deadline = Instant::now() + timeout;
+        let deadline = Instant::now() + TIMEOUT;
         let notice = loop {
             let exit_status = child.try_wait().io_context("wait for", program)?;
             if has_begun().await {
@@ -84,7 +78,7 @@ impl OwnCommand {
                 }
                 Some(_) => return Err(Error::conflict(read_output(self.stderr)?)),
                 None if Instant::now() > deadline => {
-                    break "The command is still running on the worker, and has reported nothing yet.";
+                    break "The worker is still at it, and has reported nothing yet. Do not start it again.";
                 }
                 None => tokio::time::sleep(POLL_INTERVAL).await,
             }

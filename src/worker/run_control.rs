@@ -1,14 +1,15 @@
-//! Starts, resumes or undoes a pipeline run for its page, by running `cybervisor`.
+//! Starts, resumes, undoes or merges a pipeline run for its page.
 
 use std::path::Path;
+use std::time::Duration;
 
 use super::context::WorkerContext;
 use super::own_command::OwnCommand;
 use crate::error::Result;
-use crate::model::budget::Budget;
-use crate::model::folder_task::NewRun;
+use crate::model::folder_task::{NewRun, RunOptions};
 use crate::model::ids::SessionId;
 use crate::ops::sessions::{GetSession, MaintenanceReport, RunAction};
+use crate::session::{self, Worktree};
 use crate::sys::env;
 
 const PROGRAM: &str = "cybervisor";
@@ -20,7 +21,12 @@ pub async fn start(worker: &WorkerContext, dir: &Path, run: &NewRun) -> Result<M
     let mut report = MaintenanceReport::default();
     if !has_begun().await {
         let mut cybervisor = OwnCommand::new(worker, dir, PROGRAM, &run.prompt)?;
-        cybervisor.command.args(["run", "--quiet"]).args(run_args(run));
+        cybervisor.command.args(["run", "--quiet"]).args(option_args(&run.options));
+        cybervisor.command.args(run.config.iter().map(|file| format!("--config={file}")));
+        cybervisor
+            .command
+            .args(run.start_stage.iter().map(|stage| format!("--start-stage={stage}")));
+        cybervisor.command.args(run.has_worktree.then_some("--worktree"));
         cybervisor.command.env(env::RUN_SESSION_KEY, &run.session_key);
         report.notices = cybervisor.start_run(&has_begun).await?;
     }
@@ -28,59 +34,69 @@ pub async fn start(worker: &WorkerContext, dir: &Path, run: &NewRun) -> Result<M
     Ok(report)
 }
 
-/// Does `action`, and returns what the user should know. A run that is resumed goes on by itself.
+/// Does `action`. A run that is resumed goes on by itself.
 pub async fn perform(
     worker: &WorkerContext,
     session: &SessionId,
     folder: &str,
     run_id: &str,
     action: &RunAction,
-) -> Result<Vec<String>> {
+) -> Result<MaintenanceReport> {
     let dir = worker.settings.resolve_allowed_dir(Path::new(folder))?;
     let run_arg = format!("--run={run_id}");
+    let mut report = MaintenanceReport::default();
     match action {
         RunAction::Undo { is_undone } => {
             let mut cybervisor = OwnCommand::new(worker, &dir, PROGRAM, "")?;
             cybervisor.command.args(["undo", &run_arg, &format!("--undone={is_undone}")]);
-            Ok(vec![cybervisor.run().await?.stderr])
+            report.notices.push(cybervisor.run().await?.stderr);
         }
-        RunAction::Resume { answer, budget } => {
+        RunAction::Resume { answer, options } => {
             let turns_before = count_turns(worker, session).await?;
             let mut cybervisor = OwnCommand::new(worker, &dir, PROGRAM, answer)?;
-            cybervisor.command.args(["resume", "-", "--quiet", &run_arg]).args(budget_args(budget));
+            cybervisor
+                .command
+                .args(["resume", "-", "--quiet", &run_arg])
+                .args(option_args(options));
             let has_begun =
                 async || count_turns(worker, session).await.is_ok_and(|count| count > turns_before);
-            cybervisor.start_run(has_begun).await
+            report.notices = cybervisor.start_run(has_begun).await?;
+        }
+        RunAction::Merge { branch, message } => {
+            let worktree = Worktree::new(&worker.app, run_id, branch.name.clone());
+            let base_commit = branch.base_commit.as_deref();
+            let merging =
+                session::merge(&worker.app.env, worktree.path(), &dir, base_commit, message);
+            report.merge = Some(merging.await?);
         }
     }
+    Ok(report)
 }
 
-fn run_args(run: &NewRun) -> Vec<String> {
-    let mut args = budget_args(&run.budget);
-    args.extend(run.config.iter().map(|file| format!("--config={file}")));
-    args.extend(run.agent.iter().map(|agent| format!("--agent={agent}")));
-    args.extend(run.model.iter().map(|model| format!("--model={model}")));
-    args.extend(run.role.iter().map(|role| format!("--role={role}")));
-    args.extend(run.fallback.iter().map(|agent| format!("--fallback={agent}")));
-    args.extend(run.checks.iter().map(|command| format!("--check={command}")));
-    args.extend(run.sandbox.write.iter().map(|path| format!("--allow-write={path}")));
+fn option_args(options: &RunOptions) -> Vec<String> {
+    let seconds = |timeout: Duration| timeout.as_secs_f64();
+    let mut args = Vec::new();
+    args.extend(options.agent.iter().map(|agent| format!("--agent={agent}")));
+    args.extend(options.model.iter().map(|model| format!("--model={model}")));
+    args.extend(options.role.iter().map(|role| format!("--role={role}")));
+    args.extend(options.fallbacks.iter().map(|agent| format!("--fallback={agent}")));
+    args.extend(options.checks.iter().map(|command| format!("--check={command}")));
+    args.extend(options.end_after.iter().map(|stage| format!("--end-after={stage}")));
+    args.extend(options.max_visits.map(|count| format!("--max-visits={count}")));
+    args.extend(options.stage_timeout.map(|time| format!("--stage-timeout={}", seconds(time))));
+    args.extend(options.stall_timeout.map(|time| format!("--stall-timeout={}", seconds(time))));
+    args.extend(options.budget.max_cost_usd.map(|usd| format!("--max-cost={usd}")));
+    args.extend(options.budget.max_tokens.map(|count| format!("--max-tokens={count}")));
+    args.extend(options.sandbox.write.iter().map(|path| format!("--allow-write={path}")));
     for (flag, is_set) in [
-        ("--no-check", run.skips_checks),
-        ("--worktree", run.has_worktree),
-        ("--wait-for-reset", run.waits_for_reset),
-        ("--no-sandbox", run.sandbox.is_disabled),
+        ("--no-check", options.skips_checks),
+        ("--wait-for-reset", options.waits_for_reset),
+        ("--no-sandbox", options.sandbox.is_disabled),
     ] {
         if is_set {
             args.push(flag.to_owned());
         }
     }
-    args
-}
-
-fn budget_args(budget: &Budget) -> Vec<String> {
-    let mut args = Vec::new();
-    args.extend(budget.max_cost_usd.map(|usd| format!("--max-cost={usd}")));
-    args.extend(budget.max_tokens.map(|count| format!("--max-tokens={count}")));
     args
 }
 

@@ -129,7 +129,8 @@ fn measure_server(database_name: &str, mut server: Server, fleet: Fleet) -> [Tar
 
         let target = Target {
             description: format!(
-                "{connected} workers and {} streaming sessions, {database_name}", fleet.sessions
+                "{connected} workers and {} streaming sessions, {database_name}",
+                fleet.sessions
             ),
             result: format!(
                 "{events_per_second:.0} events a second, {p95_ms:.0} ms at p95, {peak_mib:.0} MiB"
@@ -144,7 +145,10 @@ fn measure_server(database_name: &str, mut server: Server, fleet: Fleet) -> [Tar
         let saturation = Target {
             description: "The rate at which that server saturates".to_owned(),
             result: format!("{:.0} events a second", overloaded.events_per_second),
-            compared_with: format!("offered: {:.0}", fleet.sessions as f64 / OVERLOAD_PACE.interval.as_secs_f64()),
+            compared_with: format!(
+                "offered: {:.0}",
+                fleet.sessions as f64 / OVERLOAD_PACE.interval.as_secs_f64()
+            ),
             target: "none",
             is_met: true,
         };

@@ -63,9 +63,16 @@ fn a_worker_installs_and_updates_skills_but_only_from_where_it_may_work() {
     assert_eq!(world.json_column("cyborgy skills list", "name"), ["ship"]);
 
     world.write_skill("app/library/ship", "Ships faster.");
+    world.write("app/cyborgy.toml", "skills.ship = \"./library/ship\"");
     let update = format!("{}&do=update", worker_fields(&world, 2));
     let page = browser.post(&server, "/skills/ship", &update).body;
     assert!(page.contains("Updated ship") && page.contains("Ships faster."), "{page}");
+
+    world.run_ok("cyborgy skills install ../elsewhere");
+    world.write_skill("elsewhere/leak", "PRIVATE");
+    assert!(browser.post(&server, "/skills/leak", &update).body.contains("allowed_dirs"));
+    assert!(browser.post(&server, "/add-skills", &update).body.contains("Left out leak"));
+    assert!(!browser.page(&server, "/skills/leak").contains("PRIVATE"));
 }
 
 #[test]
@@ -86,10 +93,17 @@ fn only_what_the_page_has_shown_is_trusted() {
     let changed = post(3, &format!("digest={}", shown.form_field("digest")));
     assert!(changed.body.contains("swapped") && !is_trusted());
 
-    post(4, &format!("digest={}", changed.form_field("digest")));
-    assert!(is_trusted());
-    post(5, "do=revoke");
-    assert!(!is_trusted());
+    for _ in 0..2 {
+        post(4, &format!("digest={}", changed.form_field("digest")));
+        assert!(is_trusted());
+        post(5, "do=revoke");
+        assert!(!is_trusted());
+    }
+
+    let looks_like_a_secret =
+        r#"mcp.docs = {command = "env", args = ['a=A_TOKEN="x', "sh", "HIDDEN"]}"#;
+    world.write("app/cyborgy.toml", looks_like_a_secret);
+    assert!(post(6, "").body.contains("HIDDEN"));
 }
 
 #[test]
@@ -112,4 +126,40 @@ fn a_conversation_is_adopted_once_from_its_page_and_its_tokens_are_shown() {
     assert_eq!(first.status, 303, "{}", first.body);
     assert_eq!(first.header("location"), second.header("location"));
     assert!(owner.page(&server, first.header("location")).contains("The walrus."));
+}
+
+#[test]
+fn the_history_is_filtered_and_erased_on_its_page() {
+    let server = Server::start();
+    server.world.save_claude_turn("one", "2026-03-01", "zebra", "The walrus.");
+    let owner = sign_in_as_owner(&server);
+    let is_listed =
+        |query: &str| owner.page(&server, &format!("/history?{query}")).contains("zebra");
+    assert_eq!(
+        ["agent=claude", "agent=codex", "days=1", "workspace=x"].map(is_listed),
+        [true, false, false, false]
+    );
+    owner.post(&server, "/history", "workspace=example.com/other");
+    assert!(is_listed(""));
+    owner.post(&server, "/history", "workspace=");
+    assert!(!is_listed(""));
+}
+
+#[test]
+fn a_message_can_change_the_model_and_a_projects_links_lead_to_its_own_folder() {
+    let server = Server::start();
+    let (world, browser) = add_member(&server, "ana");
+    let _worker = world.start_worker("");
+    assert!(
+        browser
+            .page(&server, "/project?id=example.com/acme/other")
+            .contains("/trust?folder=%7E%2Fother")
+    );
+    let id = world.run_ok("cyborgy sessions start --agent claude Hello");
+    browser.post(
+        &server,
+        &format!("/sessions/{id}"),
+        "do=send&idempotency_key=1&prompt=Again&model=haiku",
+    );
+    world.wait_for_session(&id, |session| session["model"] == "haiku");
 }

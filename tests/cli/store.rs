@@ -263,7 +263,8 @@ fn no_backup_is_replaced_by_that_of_a_damaged_or_emptied_store() {
     // Zero one page of the search index. An export does not read the index, so the damage would
     // not make it fail by itself.
     let mut damaged_store = fs::read(world.path(STORE_PATH)).unwrap();
-    let index_entry = b"<999 1";
+    // These are the postings of the word "note" in the first three notes.
+    let index_entry = b"@@c@Ac@Bc";
     let entry_offset =
         damaged_store.windows(index_entry.len()).position(|bytes| bytes == index_entry).unwrap();
     let page_start = entry_offset / SQLITE_PAGE_BYTES * SQLITE_PAGE_BYTES;

@@ -176,7 +176,8 @@ fn the_help_lists_every_command_and_each_of_its_examples_is_valid() {
     let programs = cyborgy::entry_points();
     let cyborgy_help = programs[0].clone().render_help().to_string();
     let (command_list, _) = cyborgy_help.split_once("Options:").unwrap();
-    let line_starts = command_list.split(['\n', ',']).filter_map(|part| part.split_whitespace().next());
+    let line_starts =
+        command_list.split(['\n', ',']).filter_map(|part| part.split_whitespace().next());
     let listed_names = Vec::from_iter(line_starts);
     for command in programs[0].get_subcommands().filter(|command| !command.is_hide_set()) {
         assert!(listed_names.contains(&command.get_name()), "add `{command}` to a group");

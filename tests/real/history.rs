@@ -169,11 +169,22 @@ fn codex_carries_on_where_claude_met_its_limit_and_hands_all_of_it_on() {
 fn last_is_the_users_conversation_and_not_that_of_a_later_run() {
     let (world, model) = real_world();
     run_bare(&world, &model, "claude", "PROMPT", "zebra", &[reply("The walrus.")]);
-    world.write("app/cybervisor.yaml", "stages: [{name: Build, prompt_template: otter}]");
-    model.set_script([reply("The badger.")]);
-    world.run("cybervisor 'Build it' --agent claude --no-check");
-    assert!(only_hit(&world, "badger")["session"].is_string());
-    assert_eq!(world.run_json("cyborgy history show last")["title"], "zebra");
+    world.write(
+        "app/cybervisor.yaml",
+        "stages: [{name: Build, prompt_template: otter, contract: {routes: {done: }}}]",
+    );
+    let last_title = || world.run_json("cyborgy history show last")["title"].take();
+    model.set_script([shell_tool_call("claude", "echo badger"), ModelReply::Hang]);
+    let mut run =
+        world.command_line("cybervisor 'Build it' --agent claude --no-check").spawn().unwrap();
+    // The stage is still in its first turn.
+    let is_found =
+        rig::eventually(|| world.json_column("cyborgy history search badger", "id").len() == 1);
+    let title = last_title();
+    run.kill().unwrap();
+    run.wait().unwrap();
+    assert!(is_found);
+    assert_eq!(title, "zebra");
 }
 
 fn adopt(agent: &str) {

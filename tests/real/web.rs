@@ -372,6 +372,12 @@ fn seed_all_pages(
 
     world.run_ok("cyborgy sessions start --agent mock --wait Summarise last week");
     let file_ids = world.json_column("cyborgy files list", "id");
+    for day in 1..=9 {
+        let date = format!("2026-03-0{day}");
+        let answer = "The test raced with the limiter's clock, which it now gets as an argument.";
+        server.world.save_claude_turn(&date, &date, "Why is the rate limit test flaky?", answer);
+    }
+    let conversation_ids = server.world.json_column("cyborgy history list --all", "id");
     vec![
         ("session", format!("/sessions/{session_id}")),
         ("changes", format!("/sessions/{session_id}/changes")),
@@ -393,6 +399,8 @@ fn seed_all_pages(
         ("trust", "/trust".to_owned()),
         ("merge", "/project/merge?id=github.com/acme/other".to_owned()),
         ("usage", "/usage".to_owned()),
+        ("history", "/history?q=flaky".to_owned()),
+        ("conversation", format!("/history/{}", conversation_ids[0])),
         ("role", "/roles/reviewer".to_owned()),
         ("cybo", "/cybos/atlas".to_owned()),
     ]
@@ -651,6 +659,11 @@ fn every_page_is_accessible_lightweight_and_fits_in_both_themes_and_widths() {
     for (name, path) in seed_all_pages(&server, &world, &model, &chromium) {
         check_page(name, &path);
     }
+
+    let session_id = &world.json_column("cyborgy sessions list", "id")[0];
+    check_page("session", &format!("/sessions/{session_id}"));
+    chromium.click("⋯");
+    assert_accessible_and_fits(&world, &chromium, "message-options");
 
     register_fake_worker(&server, &world);
     for path in list_paths.iter().chain(&["tokens", "users", "account", "device", "missing"]) {

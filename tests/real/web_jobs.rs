@@ -196,8 +196,12 @@ fn a_run_is_resumed_stopped_and_undone_from_its_page() {
     chromium.wait_for_text("#vitals", "stopped");
     let report_status = "echo 'status: approved' >.cybervisor/contracts/artifacts/Ask.yaml";
     model.set_script([ask_to_run("claude", report_status)]);
+    chromium.click("Change its options");
+    chromium.fill("model", "claude-other-model");
+    chromium.fill("stall_timeout", "1h 30m");
     press("Resume");
     chromium.wait_for_text("#vitals", "completed");
+    model.assert_received(&["claude-other-model"]);
 
     for (button, status, readme) in [
         ("Undo the changes", "undone", "An app.\n"),
@@ -217,11 +221,14 @@ fn a_run_is_resumed_stopped_and_undone_from_its_page() {
 }
 
 #[test]
-fn a_run_is_started_on_a_phone_and_has_its_diff_when_it_is_stopped() {
+fn a_run_is_started_on_a_phone_and_is_stopped_reviewed_and_merged() {
     let mut server = Server::start();
     let token = server.create_token("desk --full");
     let (world, model) = world_with_agents(&["claude"], Some((&server, &token)));
-    world.write("app/cybervisor.yaml", "stages: [{name: Build, prompt_template: '{objective}'}]");
+    world.write(
+        "app/cybervisor.yaml",
+        "stages: [{name: Build, prompt_template: '{objective}', contract: {routes: {done: }}}]",
+    );
     crate::commit_all(&world);
     let _worker = world.start_worker("");
     let chromium = signed_in_browser(&mut server);
@@ -233,9 +240,10 @@ fn a_run_is_started_on_a_phone_and_has_its_diff_when_it_is_stopped() {
     chromium.fill("prompt", "THE_TASK");
     chromium.fill("agent", "Claude");
     chromium.fill("checks", "test -s README.md");
+    chromium.click("Work on a branch of its own, and commit there");
     chromium.click("Start run");
     chromium.wait_for_text("#vitals", "running");
-    assert!(eventually(|| world.read("app/README.md").contains("HALF_DONE")));
+    assert!(eventually(|| model.received("tool_result")));
     model.assert_received(&["THE_TASK"]);
 
     chromium.eval("void (window.confirm = () => true)");
@@ -243,6 +251,11 @@ fn a_run_is_started_on_a_phone_and_has_its_diff_when_it_is_stopped() {
     chromium.wait_for_text("#vitals", "stopped");
     chromium.click("Changes");
     chromium.wait_for_text("main", "HALF_DONE");
+    assert_eq!(world.read("app/README.md"), "An app.\n");
+    chromium.eval("void (window.confirm = question => question.includes('has not succeeded'))");
+    chromium.click("Merge");
+    chromium.wait_for_text(".reveal", "Merged into");
+    assert_eq!(world.read("app/README.md"), "An app.\nHALF_DONE\n");
 }
 
 #[test]
@@ -268,7 +281,10 @@ fn skills_notes_and_trust_are_managed_on_a_phone() {
     chromium.fill("text", "---\ndescription: Ships faster.\n---\nTag it.");
     chromium.click("Save");
     chromium.wait_for_text("main", "Versions");
-    assert_eq!(world.run_json("cyborgy workspace show")["skills"][0]["description"], "Ships faster.");
+    assert_eq!(
+        world.run_json("cyborgy workspace show")["skills"][0]["description"],
+        "Ships faster."
+    );
 
     open("/memory");
     chromium.click("Import notes");

@@ -6,7 +6,9 @@
 
 use std::ops::Range;
 
-use super::{MIN_KEY_RUN_BYTES, MIN_SECRET_BYTES, is_placeholder_value, offsets_of, strip_escape_letter};
+use super::{
+    MIN_KEY_RUN_BYTES, MIN_SECRET_BYTES, is_placeholder_value, offsets_of, strip_escape_letter,
+};
 
 /// The well-known key formats. Each entry has the key's prefix, the minimum number of characters
 /// after the prefix, and the name to show in place of the key. The first entry that matches wins.

@@ -138,6 +138,12 @@ impl Secrets {
         text
     }
 
+    /// Masks the secrets in a command that the user is asked to agree to. This never hides a part of
+    /// the command that a shell would interpret.
+    pub fn mask_command(&self, command: &mut String) {
+        self.mask_text(command, MaskExtent::ShellSafePrefix);
+    }
+
     /// Masks the secrets in every string and every key of a JSON value, in place.
     pub fn mask_json(&self, value: &mut Value) {
         self.mask_value(value, MaskExtent::Whole);

@@ -6,14 +6,17 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{insert_or_merge, new_memory, prepare_note, table, validate_source};
+use super::{import_table, insert_or_merge, new_memory, prepare_note, table, validate_source};
 use crate::error::Result;
 use crate::model::access::AccessLevel;
 use crate::model::memory::{Memory, MemoryScope, NewNote};
 use crate::model::text;
 use crate::ops::{Op, OpContext, now_micros};
 
-/// An operation that stores many notes in one transaction, and returns how many of them were new.
+/// The most notes that one transaction checks one at a time, so that other writers hardly wait.
+const MAX_CHECKED_NOTES: usize = 250;
+
+/// An operation that stores many notes, and returns how many of them were new.
 ///
 /// It skips the notes that were forgotten or replaced since an earlier import, so that repeating an
 /// import does not bring them back.
@@ -53,21 +56,23 @@ impl Op for RememberAll {
             created_at = created_at + Duration::from_micros(1);
         }
 
-        // The new texts are inserted in bulk. The others have to be checked one at a time.
-        let (new_memories, known_memories) =
-            table::split_new_and_known(&mut db, cx, memories).await?;
-        table::insert(&mut db, cx, &new_memories).await?;
-        let mut new_count = new_memories.len();
-        for memory in known_memories {
-            if table::was_forgotten(&mut db, cx, &memory).await? {
-                continue;
-            }
-            let outcome = insert_or_merge(&mut db, cx, memory).await?;
-            if outcome.is_new {
-                new_count += 1;
-            }
-        }
+        let notes = import_table::sort(&mut db, cx, memories).await?;
+        table::insert(&mut db, cx, &notes.new).await?;
         db.commit().await?;
+
+        let mut new_count = notes.new.len();
+        for batch in notes.to_check.chunks(MAX_CHECKED_NOTES) {
+            let mut db = cx.store.write().await?;
+            for memory in batch {
+                if import_table::was_forgotten(&mut db, cx, memory).await? {
+                    continue;
+                }
+                if insert_or_merge(&mut db, cx, memory.clone()).await?.is_new {
+                    new_count += 1;
+                }
+            }
+            db.commit().await?;
+        }
         Ok(new_count)
     }
 }
@@ -95,7 +100,8 @@ impl Op for ForgetRemovedNotes {
     async fn run(self, cx: &OpContext<'_>) -> Result<usize> {
         validate_source(&self.source)?;
         let mut db = cx.store.write().await?;
-        let mut memories = table::list_from_source(&mut db, cx, self.scope, &self.source).await?;
+        let mut memories =
+            import_table::list_from_source(&mut db, cx, self.scope, &self.source).await?;
         memories
             .retain(|memory| !self.current_digests.contains(&text::short_digest([&memory.text])));
         // An agent may not forget a pinned note.

@@ -3,6 +3,7 @@
 //! A memory's scope is either one workspace or `user`, which covers all of the user's workspaces.
 
 mod import;
+mod import_table;
 mod recall;
 mod restore;
 mod table;

@@ -4,11 +4,11 @@
 //! covers all their workspaces), and the memories that other users have shared in that workspace.
 //! Other users' memories are read-only.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use sqlx::any::{AnyArguments, AnyRow};
 use sqlx::query::QueryAs;
-use sqlx::{Any, AssertSqlSafe, FromRow, Row};
+use sqlx::{Any, AssertSqlSafe, FromRow};
 use sqlx_macros::FromRow;
 
 use super::ListMemories;
@@ -75,7 +75,7 @@ impl MemoryRow {
 }
 
 /// Runs a query and converts each row that it selects to a [`Memory`].
-async fn fetch_memories(
+pub(super) async fn fetch_memories(
     db: &mut Db,
     query: QueryAs<'_, Any, MemoryRow, AnyArguments>,
 ) -> Result<Vec<Memory>> {
@@ -288,23 +288,6 @@ async fn list_for_owner(
     fetch_memories(db, query).await
 }
 
-/// Returns the user's current memories in `scope` that were imported from the file `source`.
-pub async fn list_from_source(
-    db: &mut Db,
-    cx: &OpContext<'_>,
-    scope: MemoryScope,
-    source: &str,
-) -> Result<Vec<Memory>> {
-    let query = sqlx::query_as(
-        "SELECT * FROM memories
-         WHERE owner = $1 AND workspace = $2 AND source = $3 AND forgotten_at IS NULL",
-    )
-    .bind(cx.user)
-    .bind(workspace_for_scope(cx, scope))
-    .bind(source);
-    fetch_memories(db, query).await
-}
-
 /// Inserts memories in bulk, and adds those that are not forgotten to the search index.
 pub async fn insert(db: &mut Db, cx: &OpContext<'_>, memories: &[Memory]) -> Result<()> {
     let sql = "INSERT INTO memories (id, owner, workspace, text, digest, tags, pinned, agent,
@@ -347,51 +330,6 @@ fn searchable_text(memory: &Memory) -> String {
         text.push_str(tag);
     }
     text
-}
-
-/// Splits `memories` into those whose text is new and those whose text is known, in that order.
-///
-/// A text is known if the user has a current or a forgotten memory with that text, or if it occurs
-/// earlier in `memories`.
-pub async fn split_new_and_known(
-    db: &mut Db,
-    cx: &OpContext<'_>,
-    memories: Vec<Memory>,
-) -> Result<(Vec<Memory>, Vec<Memory>)> {
-    // Current and forgotten memories are selected separately, because each kind has its own partial
-    // index.
-    let sql = "WITH candidates (owner, workspace, digest) AS (VALUES (?, ?, ?))
-               SELECT digest FROM candidates WHERE EXISTS (
-                   SELECT 1 FROM memories
-                   WHERE memories.owner = candidates.owner
-                       AND memories.workspace = candidates.workspace
-                       AND memories.digest = candidates.digest AND forgotten_at IS NULL
-                   UNION ALL
-                   SELECT 1 FROM memories
-                   WHERE memories.owner = candidates.owner
-                       AND memories.workspace = candidates.workspace
-                       AND memories.digest = candidates.digest AND forgotten_at IS NOT NULL
-               )";
-    let rows = bulk_query(db, sql, &memories, |query, memory| {
-        query.bind(cx.user).bind(workspace_for_scope(cx, memory.scope)).bind(text_digest(memory))
-    })
-    .await?;
-    let mut seen_digests: HashSet<String> = HashSet::new();
-    for row in rows {
-        seen_digests.insert(row.try_get(0)?);
-    }
-
-    let mut new_memories = Vec::new();
-    let mut known_memories = Vec::new();
-    for memory in memories {
-        let is_new = seen_digests.insert(text_digest(&memory));
-        if is_new {
-            new_memories.push(memory);
-        } else {
-            known_memories.push(memory);
-        }
-    }
-    Ok((new_memories, known_memories))
 }
 
 /// Replaces the stored memory that has the same id, even if the stored memory is in another scope
@@ -446,24 +384,6 @@ pub async fn move_workspace(db: &mut Db, cx: &OpContext<'_>, source_workspace: &
     search::merge(db, source_partition, target_partition).await
 }
 
-/// Returns whether the user has forgotten or replaced a memory with the same text and scope, and
-/// can still restore it.
-pub async fn was_forgotten(db: &mut Db, cx: &OpContext<'_>, memory: &Memory) -> Result<bool> {
-    let row = sqlx::query(
-        "SELECT id FROM memories
-         WHERE owner = $1 AND workspace = $2 AND digest = $3 AND forgotten_at >= $4
-             AND (source IS NULL OR source NOT LIKE '%' || $5)",
-    )
-    .bind(cx.user)
-    .bind(workspace_for_scope(cx, memory.scope))
-    .bind(text_digest(memory))
-    .bind(restore_cutoff())
-    .bind(REMOVED_SUFFIX)
-    .fetch_optional(db)
-    .await?;
-    Ok(row.is_some())
-}
-
 /// Deletes the forgotten memories of all users that can no longer be restored.
 pub async fn purge_expired(db: &mut Db) -> Result<()> {
     sqlx::query("DELETE FROM memories WHERE forgotten_at < $1")
@@ -479,7 +399,7 @@ fn search_partition(owner: &str, workspace: &str) -> Partition {
 }
 
 /// Returns the value of the `workspace` column for the caller's memories in this scope.
-fn workspace_for_scope<'a>(cx: &'a OpContext<'_>, scope: MemoryScope) -> &'a str {
+pub(super) fn workspace_for_scope<'a>(cx: &'a OpContext<'_>, scope: MemoryScope) -> &'a str {
     match scope {
         MemoryScope::Workspace => cx.workspace(),
         MemoryScope::User => ALL_WORKSPACES,
@@ -504,7 +424,7 @@ fn readable_workspace<'a>(cx: &'a OpContext<'_>, scope: MemoryScope) -> &'a str 
 }
 
 /// Returns the value of the `digest` column, by which memories with the same text are found.
-fn text_digest(memory: &Memory) -> String {
+pub(super) fn text_digest(memory: &Memory) -> String {
     text::short_digest([&memory.text])
 }
 
@@ -515,6 +435,6 @@ pub fn has_expired(memory: &Memory) -> bool {
 
 /// Returns the start of the restore window. A memory that was forgotten before this time can no
 /// longer be restored.
-fn restore_cutoff() -> UnixMicros {
+pub(super) fn restore_cutoff() -> UnixMicros {
     now_micros() - RESTORE_WINDOW
 }

@@ -12,7 +12,7 @@ use crate::model::worker::{FolderArg, WorkerInfo};
 use crate::ops::{Op, OpContext, worker_table};
 
 /// Asks a worker to do `task` in a folder, and returns the worker. [`super::AwaitMaintenance`]
-/// returns the result. A repeated request has the task done again only if it has failed.
+/// returns the result. If a request is repeated, a session is still started only once.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RequestFolderTask {
     /// The id under which the task is stored. No session needs to have it.
@@ -36,7 +36,9 @@ impl Op for RequestFolderTask {
         };
         let now = cx.store.now_micros(&mut db).await?;
         let kind = MaintenanceKind::InFolder;
-        if maintenance_table::is_pending_or_done(&mut db, cx.user, &self.id, kind, now).await? {
+        if self.task.starts_session()
+            && maintenance_table::is_pending_or_done(&mut db, cx.user, &self.id, kind, now).await?
+        {
             return Ok(worker.info);
         }
         let folder = worker.info.resolve_folder(&self.folder);

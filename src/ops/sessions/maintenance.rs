@@ -34,6 +34,9 @@ pub struct MaintenanceReport {
     /// The result, if the task was to merge.
     #[serde(default)]
     pub merge: Option<MergeOutcome>,
+    /// The folder that a task in a folder was about.
+    #[serde(default)]
+    pub folder: String,
     /// The session that the task has started.
     #[serde(default)]
     pub new_session: Option<SessionId>,

@@ -6,9 +6,9 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::model::budget::Budget;
-use crate::model::folder_task::FolderTask;
+use crate::model::folder_task::{FolderTask, RunOptions};
 use crate::model::ids::{JobId, SessionId, WorkerId};
+use crate::model::run_handle::RunBranch;
 use crate::model::time::UnixMicros;
 use crate::store::{Db, decode_json};
 use crate::sys;
@@ -37,13 +37,18 @@ pub enum MaintenanceTask {
     ControlRun { folder: String, run_id: String, action: RunAction },
 }
 
-/// What `cybervisor` is to do with a run that has stopped.
+/// What a worker is to do with a run that has stopped.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RunAction {
     Resume {
         answer: String,
-        budget: Budget,
+        options: Box<RunOptions>,
+    },
+    /// Merge the run's branch into the one that is checked out where the run was started.
+    Merge {
+        branch: RunBranch,
+        message: String,
     },
     /// Take the run's changes back if `is_undone`, and otherwise bring them back.
     Undo {

@@ -14,12 +14,13 @@ use crate::model::session::{SessionKind, SessionStatus};
 use crate::model::worker::WorkerInfo;
 use crate::ops::{Op, OpContext, worker_table};
 
-/// Asks a worker on a run's machine to resume or undo that run, and returns the worker.
+/// Asks a worker on a run's machine to resume, undo or merge that run, and returns the worker.
 /// [`super::AwaitMaintenance`] returns the result.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ControlRun {
     pub session: SessionId,
-    /// The number of turns that the user has seen. Each action adds one, so none is done twice.
+    /// The number of turns that the user has seen. Resuming and undoing add one, so neither is
+    /// done twice.
     pub seen_turns: u32,
     pub action: RunAction,
 }
@@ -33,6 +34,7 @@ impl Op for ControlRun {
         if let RunAction::Resume { answer, .. } = &self.action {
             limits::REPLY_BYTES.check(answer.len())?;
         }
+        limits::PROMPT_BYTES.check(serde_json::to_string(&self.action)?.len())?;
         let mut db = cx.store.write().await?;
         let mut txn = SessionTxn::open(&mut db, cx, &self.session).await?;
         let Some(run) = txn.session.run_handle().cloned() else {

@@ -87,6 +87,8 @@ impl Op for MergeWorkspace {
             return Err(Error::conflict(message).hint("if you want that, add `--publish`"));
         }
 
+        ensure_no_server_is_lost(&mut db, cx, &old).await?;
+
         memory::move_workspace(&mut db, cx, &old).await?;
         move_settings(&mut db, cx, &old).await?;
         db.commit().await?;
@@ -157,6 +159,17 @@ pub async fn unmerged_workspaces(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<
         summary.notes + summary.skills + summary.mcp_servers > 0 || summary.role.is_some()
     });
     Ok(summaries)
+}
+
+/// Fails if both workspaces have different MCP servers with one name, as only one could be kept.
+async fn ensure_no_server_is_lost(db: &mut Db, cx: &OpContext<'_>, old_id: &str) -> Result<()> {
+    let sql = "SELECT name FROM mcp_servers AS a JOIN mcp_servers AS b USING (owner, role, name)
+               WHERE owner = $1 AND a.workspace = $2 AND b.workspace = $3
+                   AND a.definition <> b.definition";
+    let query = sqlx::query_scalar(sql).bind(cx.user).bind(old_id).bind(cx.workspace());
+    let Some::<String>(name) = query.fetch_optional(db).await? else { return Ok(()) };
+    let message = format!("nothing was merged: each workspace has its own MCP server `{name}`");
+    Err(Error::conflict(message).hint("remove the one that you do not want, and merge again"))
 }
 
 /// Moves the enabled skills, the role and the MCP servers of the workspace `old_id` to the caller's

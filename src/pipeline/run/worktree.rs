@@ -45,6 +45,8 @@ pub async fn create(plan: &mut RunPlan, record: &mut RunRecord) -> Result<Vec<St
         let _ = worktree.remove(source_dir, force).await;
     }
     let mut warnings = created?;
+    let base_commit =
+        git.first_line(&["rev-parse", "--verify", &format!("refs/heads/{branch}")]).await?;
     let work_dir = worktree.ensure_working_dir(source_dir)?;
     stored_run::register_worktree_run(&app, &record.id, &work_dir)?;
     if !git.run(&["status", "--porcelain", "--untracked-files=no"]).await?.is_empty() {
@@ -54,8 +56,12 @@ pub async fn create(plan: &mut RunPlan, record: &mut RunRecord) -> Result<Vec<St
     }
 
     plan.app = app.in_folder(&work_dir, app.role.clone());
-    record.worktree =
-        Some(RunWorktree { source_dir: source_dir.to_owned(), branch, is_committed: false });
+    record.worktree = Some(RunWorktree {
+        source_dir: source_dir.to_owned(),
+        branch,
+        base_commit,
+        is_committed: false,
+    });
     Ok(warnings)
 }
 

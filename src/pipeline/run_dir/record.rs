@@ -132,6 +132,8 @@ pub struct RunWorktree {
     /// The folder in which the run was started, which has its pipeline file.
     pub source_dir: PathBuf,
     pub branch: String,
+    /// The commit from which the branch was made.
+    pub base_commit: Option<String>,
     /// Whether the branch has all the work that is in the worktree.
     #[serde(default)]
     pub is_committed: bool,

@@ -16,7 +16,7 @@ use super::run_dir::{self, RunDir, journal};
 use crate::checkpoint::{CaptureOptions, Checkpoint, CheckpointStore, FilePath, PatchFormat};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
-use crate::model::run_handle::RunHandle;
+use crate::model::run_handle::{RunBranch, RunHandle};
 use crate::model::{ids, limits};
 use crate::sandbox;
 use crate::sys::{caller, fs};
@@ -82,6 +82,10 @@ pub fn run_handle(
         is_resumable: report.is_none() || record.is_resumable(),
         has_changes: report.is_none_or(Report::may_have_changed_files),
         is_undone: report.is_some_and(|report| report.is_undone),
+        branch: record.worktree.as_ref().map(|worktree| RunBranch {
+            name: worktree.branch.clone(),
+            base_commit: worktree.base_commit.clone(),
+        }),
     })
 }
 

@@ -434,7 +434,7 @@ document.addEventListener("input", ({ target }) => {
   const form = target instanceof Element ? target.closest("form") : null;
   if (!form) return;
   renewIdempotencyKey(form);
-  if (form.matches(".composer") && target instanceof HTMLTextAreaElement) {
+  if (target instanceof HTMLTextAreaElement && target.matches(".composer > *")) {
     sessionStorage.setItem(draftKey(target), target.value);
   }
 });

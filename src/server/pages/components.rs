@@ -84,6 +84,16 @@ pub fn result_card(title: &str, details: &[String]) -> Markup {
     }
 }
 
+/// Renders a field for a name, a path or a number, with its label.
+pub fn text_field(name: &str, label: &str, placeholder: &str) -> Markup {
+    html! {
+        label {
+            (label)
+            input name=(name) placeholder=(placeholder) autocapitalize="none" spellcheck="false";
+        }
+    }
+}
+
 /// Renders a checkbox with its label.
 pub fn checkbox(name: &str, label: &str) -> Markup {
     html! { label.check { input type="checkbox" name=(name); (label) } }

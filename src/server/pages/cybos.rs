@@ -1,4 +1,4 @@
-//! Serves the pages that list, edit and delete stored cybos. A cybo is a saved persona for an
+//! Serves the pages that list, create, edit and delete stored cybos. A cybo is a saved persona for an
 //! agent, and its "soul" is its free-form instructions.
 //!
 //! An edit changes only the store, and never the files from which the cybo was imported.
@@ -11,8 +11,10 @@ use super::components::{empty_state, heading, text_area};
 use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
 use super::paging::ListQuery;
-use crate::error::{Error, Result};
-use crate::model::cybo::Cybo;
+use super::sessions::agent_field;
+use crate::agent::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::cybo::{Cybo, ModelChoice};
 use crate::model::name::Name;
 use crate::model::text;
 use crate::ops::cybos::{self, FindCybo, ImportCybo, ListCybos, RemoveCybo};
@@ -29,17 +31,52 @@ pub async fn list(user: BrowserUser, Query(query): Query<ListQuery>) -> PageResu
     let rows = |cybos: &[Cybo]| html! { ul.rows { @for cybo in cybos { (cybo_row(cybo)) } } };
     let content = html! {
         (heading("Cybos", "Reusable personalities, which any agent can take on.", html! {}))
-        @if cybos.is_empty() {
-            (empty_state(
-                "No cybos yet",
-                "Make one in a folder, and copy it here:",
-                &["cybo init".to_owned(), user.cli_command("cybo import")],
-            ))
-        } @else {
-            div.stack { (query.render("/cybos", "cybos", cybos, searched_text, rows)) }
+        div.stack {
+            details.card {
+                summary { "Add a cybo" }
+                form.stack method="post" {
+                    (user.csrf_field())
+                    label { "Name" input name="name" required placeholder="Atlas"; }
+                    div.buttons { button { "Create cybo" } }
+                }
+            }
+            @if cybos.is_empty() {
+                (empty_state(
+                    "No cybos yet",
+                    "Add one above, or make one in a folder and copy it here:",
+                    &["cybo init".to_owned(), user.cli_command("cybo import")],
+                ))
+            } @else {
+                (query.render("/cybos", "cybos", cybos, searched_text, rows))
+            }
         }
     };
     Ok(user.render_page(NavSection::Cybos, "Cybos", content))
+}
+
+/// Stores a cybo that has only a name, and redirects to its page. A repeated form leads there too.
+pub async fn create(form: VerifiedForm) -> PageResult {
+    let name = form.text("name").trim().to_owned();
+    let slug = Name::slugify(&name).ok_or_else(|| Error::invalid("a cybo needs a name"))?;
+    let cybo = Cybo {
+        slug: slug.clone(),
+        name,
+        role: None,
+        description: None,
+        avatar: None,
+        model: ModelChoice::default(),
+        engine: None,
+        soul: None,
+        author: None,
+    };
+    match form.user.call(ImportCybo { cybo, force: false, base_digest: None }).await {
+        Ok(_) => redirect(&format!("/cybos/{slug}")),
+        Err(error) if error.kind == ErrorKind::Conflict => {
+            let error = Error::conflict(format!("there is a cybo `{slug}` already"));
+            Err(error.hint("choose another name").into())
+        }
+        Err(error) => Err(error.into()),
+    }
 }
 
 /// Shows the form for editing or deleting one cybo.
@@ -60,6 +97,11 @@ pub async fn show(user: BrowserUser, Path(slug): Path<String>) -> PageResult<Mar
                 div.pair {
                     label { "Name" input name="name" value=(cybo.name) required; }
                     label { "Role" input name="role" value=[&cybo.role]; }
+                    (agent_field("PI, the default", cybo.engine.as_deref().unwrap_or_default()))
+                    label {
+                        "Model, as PROVIDER or PROVIDER/MODEL"
+                        input name="model" value=(cybo.model.label()) autocapitalize="none";
+                    }
                 }
                 label { "Description" (text_area("description", 2, description)) }
                 label { "Soul" (text_area("soul", 14, soul)) }
@@ -94,8 +136,17 @@ async fn save_cybo(slug: Name, form: &VerifiedForm) -> Result<()> {
     let name = form.non_empty("name").ok_or_else(|| Error::invalid("a cybo needs a name"))?;
     // Unlike the other fields, the soul keeps its leading and trailing whitespace.
     let soul = Some(form.text("soul")).filter(|soul| !soul.trim().is_empty());
+    let model = match form.non_empty("model") {
+        Some(label) if label == stored_cybo.model.label() => stored_cybo.model.clone(),
+        Some(label) if label != ModelChoice::default().label() => ModelChoice::parse(&label)
+            .ok_or_else(|| Error::invalid("write the model as PROVIDER or PROVIDER/MODEL"))?,
+        _ => ModelChoice::default(),
+    };
+    let engine: Option<Engine> = form.parsed("agent")?;
     let cybo = Cybo {
         name,
+        model,
+        engine: engine.map(|engine| engine.name().to_owned()),
         role: form.non_empty("role"),
         description: form.non_empty("description"),
         soul,

@@ -129,6 +129,7 @@ impl VerifiedForm {
                 file_name.clone_from(&source);
             }
             let bytes = field.bytes().await.map_err(|error| to_error(error.status()))?;
+            limits::UPLOAD_BYTES.check(bytes.len())?;
             fields.push((name, text::decode(&bytes).map_err(|error| error.with_context(source))?));
         }
         Ok(Self { user, fields, file_name, _upload_permit: permit })

@@ -80,6 +80,10 @@ pub fn worker_field(workers: &[Worker], selected_id: &str) -> Markup {
 
 /// Renders the notice that no worker is running, with the commands that start one.
 pub fn no_worker_notice(user: &BrowserUser) -> Markup {
+    if user.own_machine().is_some() {
+        let text = "Agents run on your own machines. On the server's, in a project's folder:";
+        return empty_state("No worker is running", text, &[user.cli_command("worker start")]);
+    }
     let commands = [user.login_command(), user.cli_command("worker start")];
     empty_state(
         "No worker is running",

@@ -5,11 +5,13 @@ use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::PageResult;
-use super::components::{empty_state, heading, relative_time};
+use super::components::{checkbox, empty_state, heading, relative_time, search_box};
 use super::extractors::{BrowserUser, VerifiedForm, redirect};
 use super::folder_task::{Place, live_workers};
+use super::history_filter::FilterQuery;
 use super::layout::NavSection;
 use super::paging::{self, Page};
+use super::sessions::agent_field;
 use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::history::{Conversation, Filter, History, Hit, Message};
@@ -32,15 +34,19 @@ pub struct HistoryQuery {
 }
 
 /// Renders the latest conversations of all workspaces, or those that match the search.
-pub async fn list(user: BrowserUser, Query(query): Query<HistoryQuery>) -> PageResult<Markup> {
+pub async fn list(
+    user: BrowserUser,
+    Query(query): Query<HistoryQuery>,
+    Query(filter_query): Query<FilterQuery>,
+) -> PageResult<Markup> {
     let words = query.q.trim().to_owned();
     let limit = paging::items_before(query.page).saturating_add(paging::READ_LIMIT) as usize;
+    let filter = filter_query.to_filter();
     let hits = History::run_blocking(own_machine(&user)?, move |history| {
-        let everything = Filter::default();
         if !words.is_empty() {
-            return history.search(&words, &everything, limit);
+            return history.search(&words, &filter, limit);
         }
-        let latest = history.list(&everything, limit)?.into_iter();
+        let latest = history.list(&filter, limit)?.into_iter();
         Ok(latest.map(|conversation| Hit { conversation, passages: Vec::new() }).collect())
     });
     let page = Page::from_whole_list(hits.await?, query.page);
@@ -52,15 +58,15 @@ pub async fn list(user: BrowserUser, Query(query): Query<HistoryQuery>) -> PageR
             html! { a.button.quiet href="/usage" { "Tokens and cost" } },
         ))
         div.stack {
-            form.search role="search" {
-                input type="search" name="q" value=(query.q) aria-label="Search the conversations"
-                    placeholder="Search the conversations";
-                button.quiet { "Search" }
+            form.stack role="search" {
+                div.search { (search_box("Search the conversations", &query.q)) }
+                div.filters { (filter_query.menus(&user).await?) }
             }
             @if !hits.is_empty() {
                 ul.rows { @for hit in hits { (hit_row(hit)) } }
-                (page.links("/history", &[("q", &query.q)]))
-            } @else if query.q.trim().is_empty() {
+                (page.links("/history", &filter_query.params(("q", &query.q))))
+                (forget_all_form(&user, &filter_query.workspace))
+            } @else if filter_query.params(("q", &query.q)).iter().all(|(_, value)| value.is_empty()) {
                 (empty_state("No conversations yet", "They appear here once an agent has saved one.", &[]))
             } @else {
                 (empty_state("Nothing matches", "Search matches words, not meaning. Try others.", &[]))
@@ -68,6 +74,32 @@ pub async fn list(user: BrowserUser, Query(query): Query<HistoryQuery>) -> PageR
         }
     };
     Ok(user.render_page(NavSection::History, "History", content))
+}
+
+/// Renders the button that erases the conversations of `workspace`, or all if that is empty.
+fn forget_all_form(user: &BrowserUser, workspace: &str) -> Markup {
+    let label = if workspace.is_empty() {
+        "Forget every conversation"
+    } else {
+        "Forget every conversation of this project"
+    };
+    let question = format!("{label}, of any agent and time, for good? The agents' own files stay.");
+    let button = html! { button.plain.danger { (label) } };
+    user.action_form("/history", &[("workspace", workspace)], &question, button)
+}
+
+/// Erases the conversations of the form's workspace, or all, and redirects to the list.
+pub async fn forget_all(form: VerifiedForm) -> PageResult {
+    let app = own_machine(&form.user)?;
+    let filter =
+        FilterQuery { workspace: form.text("workspace"), ..FilterQuery::default() }.to_filter();
+    let erased = History::run_blocking(app, move |history| match filter.workspace_ids {
+        Some(_) => history.forget_matching(&filter),
+        None => history.forget_everything(),
+    });
+    erased.await?;
+    launch::discard_cached_notes(app)?;
+    redirect("/history")
 }
 
 /// Renders a page of one conversation.
@@ -92,9 +124,14 @@ pub async fn show(
             @if let Some(session) = &conversation.session {
                 p { a href={ "/sessions/" (session) } { "Open its session" } }
             } @else {
-                form method="post" {
-                    (user.idempotent_form_fields()?)
-                    button name="do" value="adopt" { "Carry it on as a session" }
+                details.card {
+                    summary { "Carry it on as a session" }
+                    form.stack method="post" {
+                        (user.idempotent_form_fields()?)
+                        (agent_field("Its own", ""))
+                        (checkbox("approve_all", "Allow every tool without asking, in a sandbox"))
+                        div.buttons { button name="do" value="adopt" { "Start session" } }
+                    }
                 }
             }
             ul.rows { @for message in &messages { li.note { (message_text(message)) } } }
@@ -119,7 +156,9 @@ async fn adopt(id: String, form: &VerifiedForm) -> PageResult {
         return Err(error.hint("run `cyborgy worker start` there").into());
     };
     let place = Place { worker: worker.info.id.to_string(), ..Place::default() };
-    let report = place.run(form, FolderTask::AdoptConversation { id }).await?;
+    let approves_all = form.is_ticked("approve_all");
+    let task = FolderTask::AdoptConversation { id, agent: form.non_empty("agent"), approves_all };
+    let report = place.run(form, task).await?;
     let Some(session) = report.new_session else {
         return Err(Error::conflict(report.notices.join("\n")).into());
     };

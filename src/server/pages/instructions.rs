@@ -2,7 +2,6 @@
 
 use maud::{Markup, html};
 
-use super::components::text_area;
 use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone};
 use crate::error::{Error, Result};
 use crate::model::instructions::Instructions;
@@ -28,7 +27,7 @@ pub async fn card(user: &BrowserUser) -> Result<Markup> {
                 }
             }
             details {
-                summary { "Add a file" }
+                summary { "Add a file, or replace its text" }
                 form.stack method="post" action="/account" {
                     (user.csrf_field())
                     label {
@@ -36,7 +35,10 @@ pub async fn card(user: &BrowserUser) -> Result<Markup> {
                         input name="name" required placeholder="~/.claude/CLAUDE.md"
                             autocapitalize="none" spellcheck="false";
                     }
-                    label { "The text for machines that do not have the file" (text_area("text", 4, "")) }
+                    label {
+                        "Its text, for the machines that do not have the file"
+                        textarea name="text" rows="4" required {}
+                    }
                     div.buttons { button name="do" value="add-instructions" { "Add" } }
                 }
             }
@@ -46,10 +48,13 @@ pub async fn card(user: &BrowserUser) -> Result<Markup> {
 
 pub async fn add(form: &VerifiedForm) -> Result<()> {
     let name = form.text("name").trim().to_owned();
-    if !name.starts_with("~/") && !name.starts_with('/') {
-        return Err(Error::invalid("that is not a whole path").hint("start it with `~/` or `/`"));
+    let is_in_a_home = name.starts_with("/home/") || name.starts_with("/root/");
+    if is_in_a_home || !(name.starts_with("~/") || name.starts_with('/')) {
+        let hint = "start it with `~/` for your home folder, or else with `/`";
+        return Err(Error::invalid("that path would not hold on every machine").hint(hint));
     }
-    form.user.call(SaveInstructions(Instructions { name, text: form.text("text") })).await
+    let text = form.non_empty("text").ok_or_else(|| Error::invalid("the text is empty"))?;
+    form.user.call(SaveInstructions(Instructions { name, text })).await
 }
 
 pub async fn remove(form: &VerifiedForm) -> Result<()> {

@@ -16,6 +16,7 @@ mod extractors;
 mod files;
 mod folder_task;
 mod history;
+mod history_filter;
 mod instructions;
 mod layout;
 mod markdown;
@@ -80,7 +81,7 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/files/{id}/image", get(files::image))
         .route("/files/{id}/download", get(files::download))
         .route("/workers", get(workers::list).post(workers::submit))
-        .route("/history", get(history::list))
+        .route("/history", get(history::list).post(history::forget_all))
         .route("/history/{id}", get(history::show).post(history::submit))
         .route("/usage", get(usage::show))
         .route("/memory", get(memory::list).post(memory::submit))
@@ -90,7 +91,7 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/skills/{name}", get(skills::show).post(skills::submit))
         .route("/roles", get(roles::list).post(roles::create))
         .route("/roles/{name}", get(roles::show).post(roles::submit))
-        .route("/cybos", get(cybos::list))
+        .route("/cybos", get(cybos::list).post(cybos::create))
         .route("/cybos/{slug}", get(cybos::show).post(cybos::submit))
         .route("/apis", get(apis::list).post(apis::submit))
         .route("/apis/{name}", get(api_operations::list).post(api_operations::set_key))

@@ -27,7 +27,7 @@ pub fn render_form(user: &BrowserUser, workspace: &str, scope_field: Markup) -> 
                 }
                 label { "Tags, with commas between them" input name="tags"; }
                 (scope_field)
-                (checkbox("append", "Keep what an earlier import took from a file with this name"))
+                (checkbox("replace", "Forget the notes that an earlier upload with this name had, and this lacks"))
                 div.buttons { button { "Import" } }
             }
         }
@@ -49,12 +49,24 @@ pub async fn import(form: &mut VerifiedForm) -> Result<Markup> {
     let notes = format.parse(&content).map_err(with_name)?;
     let notes = notes.into_iter().map(prepare).collect::<Result<_>>().map_err(with_name)?;
 
-    let replaces_earlier = format == Format::Markdown && !form.is_ticked("append");
-    let file = NoteFile { source: replaces_earlier.then(|| name.clone()), name, notes };
+    // The name of an upload says nothing of its folder, so it must not pass for a file in a project.
+    let source = (format == Format::Markdown).then(|| format!("{name} (uploaded)"));
+    let file = NoteFile { name, source, notes };
+    let replaces_earlier = form.is_ticked("replace");
     let client = form.user.client_in(&form.text("workspace"));
-    let report = sys::run_detached(async move {
-        note_import::store(&client.as_client(), vec![file], scope.unwrap_or_default()).await
+    let imported = sys::run_detached(async move {
+        let client = client.as_client();
+        let mut removed = 0;
+        if replaces_earlier {
+            removed =
+                note_import::forget_removed(&client, &file, scope.unwrap_or_default()).await?;
+        }
+        note_import::add(&client, &file, removed).await
     });
-    let lines: Vec<_> = report.await?.iter().map(ToString::to_string).collect();
+    let imported = imported.await?;
+    let mut lines = vec![imported.to_string()];
+    if imported.removed > 0 {
+        lines.push("Those are now under Forgotten notes, where you can restore them.".to_owned());
+    }
     Ok(result_card("Imported", &lines))
 }

@@ -9,7 +9,6 @@ use super::components::{empty_state, heading, project_label, project_url, url_wi
 use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use super::layout::NavSection;
 use super::paging::ListQuery;
-use crate::error::ErrorKind;
 use crate::model::text;
 use crate::model::workspace::WorkspaceSummary;
 use crate::ops::workspace::{MergeWorkspace, SummarizeWorkspaces};
@@ -31,10 +30,10 @@ pub async fn show(
     Query(list): Query<ListQuery>,
 ) -> PageResult<Markup> {
     let mut others = user.call(SummarizeWorkspaces).await?;
-    let is_shared = others.iter().any(|summary| summary.id == id && summary.is_shared);
+    let own = others.iter().find(|summary| summary.id == id).cloned();
     others.retain(|summary| summary.id != id);
     let rows = |others: &[WorkspaceSummary]| {
-        html! { ul.rows { @for other in others { (row(&user, &id, is_shared, other)) } } }
+        html! { ul.rows { @for other in others { (row(&user, &id, own.as_ref(), other)) } } }
     };
     let title = format!("Merge into {}", project_label(&id));
     let content = html! {
@@ -58,20 +57,25 @@ pub async fn show(
 /// Merges the workspace that the form names, and redirects to the project's page.
 pub async fn submit(Query(MergeQuery { id }): Query<MergeQuery>, form: VerifiedForm) -> PageResult {
     let merge = MergeWorkspace { old: form.text("old"), publish: form.is_ticked("publish") };
-    let result = form.user.call_in_workspace(&id, merge).await.map_err(|error| match error.kind {
-        // The project has been shared since the page was opened.
-        ErrorKind::Conflict => error.replace_hint("open this page again"),
-        _ => error,
-    });
-    ok_if_gone(result)?;
+    ok_if_gone(form.user.call_in_workspace(&id, merge).await)?;
     redirect(&project_url(&id))
 }
 
-fn row(user: &BrowserUser, id: &str, is_shared: bool, other: &WorkspaceSummary) -> Markup {
+fn row(
+    user: &BrowserUser,
+    id: &str,
+    own: Option<&WorkspaceSummary>,
+    other: &WorkspaceSummary,
+) -> Markup {
     let mut question =
         format!("Move all of {} into this project, for good?", project_label(&other.id));
     let mut fields = vec![("old", other.id.as_str())];
-    if is_shared && !other.is_shared && other.notes > 0 {
+    if let Some(role) = own.and_then(|own| own.role.as_ref())
+        && other.role.is_some()
+    {
+        question += &format!(" This project keeps its own role, {role}.");
+    }
+    if own.is_some_and(|own| own.is_shared) && !other.is_shared && other.notes > 0 {
         let notes = text::plural(other.notes, "private note");
         question += &format!(" Your team can then read its {notes}.");
         fields.push(("publish", "on"));

@@ -11,12 +11,15 @@ use super::components::{
     url_with_query,
 };
 use super::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
+use super::folder_task::{Place, live_workers};
 use super::layout::NavSection;
 use super::paging::ListQuery;
 use super::{PageResult, mcp_servers, project_merge, sessions};
 use crate::error::Result;
+use crate::model::session::Session;
 use crate::model::skill::{ActiveSkill, EnabledBy};
 use crate::model::text;
+use crate::model::workspace_id::{LOCAL_ID_PREFIX, local_folder};
 use crate::ops::memory::ListMemories;
 use crate::ops::roles::{AssignRole, ListRoles};
 use crate::ops::sessions::{ListSessions, SessionFilter};
@@ -70,21 +73,14 @@ pub async fn show(
     let filter = SessionFilter { workspace: id.clone(), ..SessionFilter::default() };
     let latest =
         user.call(ListSessions { limit: MAX_LATEST_ITEMS, kind: None, filter }).await?.sessions;
-    let last_place = latest
-        .iter()
-        .find_map(|session| Some((session.settings.worker_id()?, &session.settings.folder)));
-    let place_params =
-        last_place.map(|(worker, folder)| [("worker", worker.as_str()), ("folder", folder)]);
-    let url_in_place = |path| url_with_query(path, &place_params.unwrap_or_default());
-    let buttons = html! {
-        div.buttons {
-            a.button.quiet href=(url_in_place("/pipelines/new")) { "New run" }
-            a.button href=(url_in_place("/sessions/new")) { "New session" }
-        }
-    };
+    let place = find_place(&user, &id, &latest).await?;
+    let url_in_place =
+        |path| url_with_query(path, &[("worker", &place.worker), ("folder", &place.folder)]);
+    let new_session_button =
+        html! { a.button href=(url_in_place("/sessions/new")) { "New session" } };
     let role_name = workspace.role.as_ref().map_or("", |role| role.name.as_str());
     let content = html! {
-        (heading(project_label(&id), "", buttons))
+        (heading(project_label(&id), "", new_session_button))
         div.stack {
             @if !latest.is_empty() {
                 section.stack {
@@ -97,12 +93,39 @@ pub async fn show(
             (skills_card(&user, &id, &workspace.skills, q.trim()).await?)
             (mcp_servers::card(&user, &id, role_name).await?)
             div.buttons {
+                a.button.quiet href=(url_in_place("/pipelines/new")) { "New run" }
                 a.button.quiet href=(url_in_place("/trust")) { "Trust its project file" }
                 a.button.quiet href=(project_merge::url(&id)) { "Merge another project into it" }
             }
         }
     };
     Ok(user.render_page(NavSection::Projects, project_label(&id), content))
+}
+
+/// Returns the worker and the folder in which the project is most likely to be.
+async fn find_place(user: &BrowserUser, id: &str, sessions: &[Session]) -> Result<Place> {
+    for session in sessions {
+        if let Some(worker) = session.settings.worker_id() {
+            return Ok(Place {
+                worker: worker.to_string(),
+                folder: session.settings.folder.clone(),
+            });
+        }
+    }
+    let mut workers = live_workers(user).await?.into_iter().map(|worker| worker.info);
+    if let Some(folder) = local_folder(id) {
+        let worker =
+            workers.find(|one| id.starts_with(&format!("{LOCAL_ID_PREFIX}{}:", one.device)));
+        let worker = worker.map(|worker| worker.id.into()).unwrap_or_default();
+        return Ok(Place { worker, folder: folder.to_owned() });
+    }
+    if let Some(worker) = workers.find(|worker| worker.repository.as_deref() == Some(id)) {
+        return Ok(Place { worker: worker.id.into(), folder: worker.root });
+    }
+    // An empty folder would mean a worker's root, which is another project.
+    let guess = || format!("~/{}", id.rsplit('/').next().unwrap_or(id));
+    let folder = sessions.first().map_or_else(guess, |session| session.settings.folder.clone());
+    Ok(Place { worker: String::new(), folder })
 }
 
 /// Changes the project's role, skills, MCP servers or sharing, and redirects back to its page.

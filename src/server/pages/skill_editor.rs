@@ -10,9 +10,9 @@ use super::components::{heading, hidden_field, text_area, url_with_query};
 use super::extractors::{BrowserUser, VerifiedForm, redirect};
 use super::layout::NavSection;
 use crate::error::{Error, ErrorKind, Result};
+use crate::model::limits;
 use crate::model::name::Name;
 use crate::model::skill::{SKILL_MD, SkillFileData, SkillFiles, may_hold_secrets};
-use crate::model::{limits, text};
 use crate::ops::skills::{GetSkill, GetSkillFile, SaveSkill, SkillOrigin, read_files};
 
 #[derive(Default, Deserialize)]
@@ -84,7 +84,7 @@ pub async fn show(
             @if let Some(content) = &content {
                 label.source { "Text" (text_area("text", 18, content)) }
             } @else {
-                p.muted { "This file is not text, or is too large to edit here." }
+                p.muted { "This file is not UTF-8 text, or is too large to edit here." }
             }
             div.buttons.pinned {
                 @if content.is_some() { button name="do" value="save" { "Save" } }
@@ -114,8 +114,13 @@ pub async fn submit(
     let old_file = files.0.remove(&path);
     match form.text("do").as_str() {
         "save" => {
-            let content = form.text("text");
+            let mut content = form.text("text");
             limits::PROMPT_BYTES.check(content.len())?;
+            let has_crlf =
+                |file: &SkillFileData| file.content.windows(2).any(|pair| pair == b"\r\n");
+            if old_file.as_ref().is_some_and(has_crlf) {
+                content = content.replace('\n', "\r\n");
+            }
             let executable = old_file.map_or(content.starts_with("#!"), |file| file.executable);
             files.0.insert(path, SkillFileData { content: content.into_bytes(), executable });
         }
@@ -144,8 +149,8 @@ async fn read_text(
     let Some(size) = file.sizes.get(path) else {
         return Err(Error::not_found(format!("the skill `{name}` has no such file")));
     };
-    let text = text::decode(&file.pieces.concat()).ok();
-    Ok(text.filter(|_| *size <= limits::PROMPT_BYTES.max))
+    let text = String::from_utf8(file.pieces.concat()).ok();
+    Ok(text.filter(|text| *size <= limits::PROMPT_BYTES.max && !text.contains('\0')))
 }
 
 fn check_new_path(path: String, files: &SkillFiles) -> Result<String> {
@@ -153,7 +158,9 @@ fn check_new_path(path: String, files: &SkillFiles) -> Result<String> {
         let error = Error::invalid(format!("`{path}` may hold secrets, which the team would get"));
         return Err(error.hint("keep secrets in each machine's variables"));
     }
-    let is_inside = |inner: &str, outer: &str| std::path::Path::new(inner).starts_with(outer);
+    let is_inside = |inner: &str, outer: &str| {
+        std::path::Path::new(&inner.to_lowercase()).starts_with(outer.to_lowercase())
+    };
     if let Some(other) = files.0.keys().find(|old| is_inside(old, &path) || is_inside(&path, old)) {
         let error = Error::conflict(format!("the skill has a file `{other}` already"));
         return Err(error.hint("choose another path"));

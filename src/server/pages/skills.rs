@@ -154,7 +154,9 @@ async fn skill_page(
                         div.line {
                             code.grow { (format!("{:.8}", version.version)) }
                             span.muted { (version.author) ", " (relative_time(version.created_at)) }
-                            @if version.version != skill.version {
+                            @if version.version == skill.version {
+                                (badge(Tone::Good, "current"))
+                            } @else {
                                 (restore_form(user, &skill, &version.version))
                             }
                         }
@@ -203,7 +205,7 @@ pub async fn submit(Path(name): Path<String>, form: VerifiedForm) -> PageResult 
         }
         "restore" => return skill_editor::restore(&name, &form).await,
         "update" => {
-            let result_card = skill_install::update(name.clone(), &form).await?;
+            let result_card = skill_install::update(Some(name.clone()), &form).await?;
             return Ok(skill_page(user, name, Some(result_card)).await?.into_response());
         }
         "delete" => {

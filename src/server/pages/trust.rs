@@ -57,11 +57,8 @@ async fn trust_page(user: &BrowserUser, place: &Place, report: Markup) -> PageRe
 fn render_report(user: &BrowserUser, place: &Place, report: &MaintenanceReport) -> Result<Markup> {
     let items = &report.trust_items;
     if items.is_empty() {
-        return Ok(empty_state(
-            "Nothing needs trust",
-            "That folder runs and fetches nothing.",
-            &[],
-        ));
+        let text = format!("`{}` runs and fetches nothing.", report.folder);
+        return Ok(empty_state("Nothing needs trust", &text, &[]));
     }
     let untrusted: Vec<_> = items.iter().filter(|item| !item.is_trusted).collect();
     Ok(html! {
@@ -69,6 +66,7 @@ fn render_report(user: &BrowserUser, place: &Place, report: &MaintenanceReport) 
             (user.idempotent_form_fields()?)
             (hidden_field("worker", &place.worker))
             (hidden_field("folder", &place.folder))
+            h2.title { "In " bdi { (report.folder) } }
             @for item in items { (render_item(item)) }
             @for item in &untrusted { (hidden_field("digest", &item.digest)) }
             @for notice in &report.notices { p.remark.bad { (notice) } }

@@ -9,9 +9,10 @@ use super::PageResult;
 use super::components::{empty_state, heading, select_option};
 use super::extractors::BrowserUser;
 use super::history::own_machine;
+use super::history_filter::FilterQuery;
 use super::layout::NavSection;
 use super::paging::Page;
-use crate::history::{Filter, Grouping, History, UsageRow};
+use crate::history::{Grouping, History, UsageRow};
 use crate::model::text::format_count;
 
 #[derive(Default, Deserialize)]
@@ -22,9 +23,14 @@ pub struct UsageQuery {
     page: u32,
 }
 
-pub async fn show(user: BrowserUser, Query(query): Query<UsageQuery>) -> PageResult<Markup> {
+pub async fn show(
+    user: BrowserUser,
+    Query(query): Query<UsageQuery>,
+    Query(filter_query): Query<FilterQuery>,
+) -> PageResult<Markup> {
     let grouping = query.by.parse().unwrap_or(Grouping::Day);
-    let read_usage = move |history: &History| history.usage(&Filter::default(), grouping);
+    let filter = filter_query.to_filter();
+    let read_usage = move |history: &History| history.usage(&filter, grouping);
     let mut rows = History::run_blocking(own_machine(&user)?, read_usage).await?;
     if grouping == Grouping::Day {
         rows.reverse();
@@ -32,21 +38,22 @@ pub async fn show(user: BrowserUser, Query(query): Query<UsageQuery>) -> PageRes
     let total = UsageRow::total(&rows);
     let page = Page::from_whole_list(rows, query.page);
     let content = html! {
-        (heading("Tokens and cost", "For all conversations on this machine. Days are in UTC.", html! {}))
+        (heading("Tokens and cost", "For the conversations on this machine. Days are in UTC.", html! {}))
         div.stack {
-            form.search {
-                select.short name="by" aria-label="Rows" data-submit {
+            form.filters {
+                select name="by" aria-label="Rows" data-submit {
                     @for name in Grouping::VARIANTS {
                         (select_option(name, &format!("By {name}"), grouping.into()))
                     }
                 }
+                (filter_query.menus(&user).await?)
                 button.quiet { "Show" }
             }
             @if page.items.is_empty() {
                 (empty_state("Nothing yet", "No conversation reports any tokens.", &[]))
             } @else {
                 ul.rows { (render_row(&total)) @for row in &page.items { (render_row(row)) } }
-                (page.links("/usage", &[("by", &query.by)]))
+                (page.links("/usage", &filter_query.params(("by", &query.by))))
             }
         }
     };

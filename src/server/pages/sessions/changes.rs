@@ -5,6 +5,7 @@ use axum::extract::{Path, Query};
 use maud::{Markup, html};
 use serde::Deserialize;
 
+use super::run_actions;
 use super::{diff, panels};
 use crate::error::{Error, Result};
 use crate::model::diff::{FileDiff, split_by_file};
@@ -12,7 +13,8 @@ use crate::model::event::TurnOutcome;
 use crate::model::session::{Session, SessionKind};
 use crate::model::text;
 use crate::ops::sessions::{
-    AwaitMaintenance, GetDiff, GetSession, MaintenanceKind, MergeOutcome, MergeWorktree,
+    AwaitMaintenance, GetDiff, GetSession, MaintenanceKind, MaintenanceReport, MergeOutcome,
+    MergeWorktree, RunAction,
 };
 use crate::server::pages::PageResult;
 use crate::server::pages::components::{
@@ -51,6 +53,20 @@ pub async fn changes(
 pub async fn merge(Path(id): Path<String>, form: VerifiedForm) -> PageResult<Markup> {
     let user = &form.user;
     let session = user.call(GetSession { id: id.clone() }).await?;
+    let report = match session.run_handle().and_then(|run| run.branch.clone()) {
+        Some(branch) => {
+            let action = RunAction::Merge { branch, message: session.title.clone() };
+            run_actions::control(session.id.clone(), &form, action).await?
+        }
+        None => merge_session(&session, &form).await?,
+    };
+    let outcome = report.into_merge_outcome()?;
+    let card = merge_result_card(user, &session, &outcome)?;
+    changes_page(user, id, &ChangesQuery::default(), card).await
+}
+
+async fn merge_session(session: &Session, form: &VerifiedForm) -> Result<MaintenanceReport> {
+    let user = &form.user;
     let merge = MergeWorktree {
         session: session.id.clone(),
         message: form.non_empty("message"),
@@ -58,11 +74,9 @@ pub async fn merge(Path(id): Path<String>, form: VerifiedForm) -> PageResult<Mar
     };
     user.call(merge).await?;
     let state =
-        AwaitMaintenance::until_settled(&session, MaintenanceKind::Merge, |op| user.call(op))
+        AwaitMaintenance::until_settled(session, MaintenanceKind::Merge, |op| user.call(op))
             .await?;
-    let outcome = state.into_report(session.settings.worker_name())?.into_merge_outcome()?;
-    let card = merge_result_card(user, &session, &outcome)?;
-    changes_page(user, id, &ChangesQuery::default(), card).await
+    state.into_report(session.settings.worker_name())
 }
 
 async fn changes_page(
@@ -89,6 +103,7 @@ async fn changes_page(
                     p.remark.warning { "These changes have been undone." }
                 }
                 @if session.settings.has_worktree { (merge_form(user, &session)) }
+                (run_merge_form(user, &session))
                 // `app.js` reloads the `#fresh` element periodically.
                 div #fresh.stack {
                     // This field changes together with the diff that the user sees.
@@ -113,7 +128,9 @@ async fn changes_page(
             }
         }
     };
-    Ok(user.render_page(NavSection::Sessions, panels::title(&session), content))
+    let is_run = session.kind == SessionKind::Pipeline;
+    let section = if is_run { NavSection::Pipelines } else { NavSection::Sessions };
+    Ok(user.render_page(section, panels::title(&session), content))
 }
 
 fn last_ended_turn(session: &Session) -> u32 {
@@ -145,6 +162,22 @@ fn merge_form(user: &BrowserUser, session: &Session) -> Markup {
     }
 }
 
+/// Renders the button that merges a run's branch, if it has one with work and has stopped.
+fn run_merge_form(user: &BrowserUser, session: &Session) -> Markup {
+    let Some(run) = session.run_handle() else { return html! {} };
+    let has_work = run.has_changes && !run.is_undone && !session.status.is_busy();
+    let Some(branch) = run.branch.as_ref().filter(|_| has_work) else { return html! {} };
+    let has_succeeded = session.outcome == Some(TurnOutcome::Completed);
+    let warning = if has_succeeded { "" } else { "This run has not succeeded. " };
+    let question = format!(
+        "{warning}Merge {} into the branch that is checked out in {}?",
+        branch.name, run.folder
+    );
+    let path = format!("/sessions/{}/changes", session.id);
+    let seen_turns = session.turn_count.to_string();
+    user.action_form(&path, &[("seen_turns", &seen_turns)], &question, html! { button { "Merge" } })
+}
+
 fn merge_result_card(
     user: &BrowserUser,
     session: &Session,
@@ -153,6 +186,10 @@ fn merge_result_card(
     let MergeOutcome::Conflict { into, .. } = outcome else {
         return Ok(html! { p.card.reveal role="status" { (outcome.describe()) } });
     };
+    if let Some(branch) = session.run_handle().and_then(|run| run.branch.as_ref()) {
+        let hint = format!("start a session in that folder, and ask it to merge `{}`", branch.name);
+        return Ok(error_alert(Some(&Error::conflict(outcome.describe()).hint(hint))));
+    }
     let prompt = MergeOutcome::resolution_prompt(into);
     let fields = [("do", "send"), ("idempotency_key", &sys::new_id()?), ("prompt", &prompt)];
     let button = html! { button { "Ask the agent to resolve it" } };

@@ -13,6 +13,7 @@ use super::new::{self, agent_title};
 use super::panels::{self, MAX_FILES_SHOWN};
 use super::transcript::Transcript;
 use super::{budget, remove, requests, run_actions};
+use crate::agent::Engine;
 use crate::error::Result;
 use crate::model::event::Event;
 use crate::model::ids::{SessionId, WorkerId};
@@ -20,13 +21,13 @@ use crate::model::session::{Session, SessionKind, StoredEvent};
 use crate::model::worker::Worker;
 use crate::ops::files::ListFiles;
 use crate::ops::sessions::{
-    ClearStandingApprovals, ListOpenPrompts, ReadEvents, ReleaseHeldTurns, SendTurn, SessionPage,
-    StopSession, WithdrawTurn,
+    ClearStandingApprovals, GetSession, ListOpenPrompts, ReadEvents, ReleaseHeldTurns, SendTurn,
+    SessionPage, StopSession, TurnOverrides, WithdrawTurn,
 };
 use crate::ops::tunnels::{CloseTunnel, ListTunnels};
 use crate::ops::workers::ListWorkers;
 use crate::server::pages::PageResult;
-use crate::server::pages::components::{heading, render_inline_code, select_option};
+use crate::server::pages::components::{heading, render_inline_code, select_option, text_field};
 use crate::server::pages::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use crate::server::pages::layout::NavSection;
 use crate::sys;
@@ -128,7 +129,7 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
                 id: form.idempotent_id()?,
                 prompt: subject.unwrap_or_default() + &form.text("prompt"),
                 masked_prompt: None,
-                overrides: new::parse_overrides(&form)?,
+                overrides: parse_overrides(&session, &form).await?,
             };
             user.call(send_turn).await?;
         }
@@ -165,6 +166,17 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
         _ => return Err(form.unknown_action()),
     }
     redirect(&page_path)
+}
+
+/// Reads what a message changes of its session's settings.
+async fn parse_overrides(session: &str, form: &VerifiedForm) -> Result<TurnOverrides> {
+    let mut overrides = new::parse_overrides(form)?;
+    if let Some(model) = form.non_empty("model") {
+        let session = form.user.call(GetSession { id: session.to_owned() }).await?;
+        let engine: Engine = overrides.agent.as_ref().unwrap_or(&session.settings.agent).parse()?;
+        overrides.model = Some(engine.parse_model(&model));
+    }
+    Ok(overrides)
 }
 
 /// Returns the events for one page, which ends just before the event numbered `end_number`.
@@ -260,7 +272,16 @@ async fn prompt_form(user: &BrowserUser, session: &Session) -> Result<Markup> {
                 (worker_select(&workers, current_worker_id))
                 span.grow {}
                 (panels::stop_button(session))
+                button.plain type="button" popovertarget="turn-options" aria-label="Options for this message" { "⋯" }
                 button title="Ctrl+Enter" { "Send" }
+            }
+            div.card #turn-options popover {
+                div.stack {
+                    (text_field("model", "Model", "As before"))
+                    (budget::fields())
+                    (new::sandbox_fields())
+                    button.quiet type="button" popovertarget="turn-options" { "Done" }
+                }
             }
         }
     })

@@ -110,11 +110,7 @@ pub async fn start(form: VerifiedForm) -> PageResult {
     // If the form names no model, the cybo's model is used, provided that the agent supports it.
     let form_model = form.non_empty("model").map(|model| engine.parse_model(&model));
     let cybo_model = cybo.map(|cybo| cybo.model).filter(|model| engine.supports_model(model));
-    let overrides = TurnOverrides {
-        model: form_model.or(cybo_model),
-        sandbox: parse_sandbox(&form),
-        ..parse_overrides(&form)?
-    };
+    let overrides = TurnOverrides { model: form_model.or(cybo_model), ..parse_overrides(&form)? };
 
     let approves_all = form.is_ticked("approve_all");
     let start_session = StartSession {
@@ -162,7 +158,7 @@ pub fn parse_sandbox(form: &VerifiedForm) -> SandboxSettings {
     }
 }
 
-/// Reads the agent, worker, folder and budget for a turn from a form. A blank field overrides nothing.
+/// Reads the agent, worker, folder, budget and sandbox for a turn from a form. A blank field overrides nothing.
 pub fn parse_overrides(form: &VerifiedForm) -> Result<TurnOverrides> {
     let engine: Option<Engine> = form.parsed("agent")?;
     Ok(TurnOverrides {
@@ -170,6 +166,7 @@ pub fn parse_overrides(form: &VerifiedForm) -> Result<TurnOverrides> {
         worker: form.non_empty("worker"),
         folder: form.non_empty("folder").map(|path| FolderArg { path, device_and_cwd: None }),
         budget: budget::parse(form)?,
+        sandbox: parse_sandbox(form),
         ..TurnOverrides::default()
     })
 }
@@ -177,6 +174,19 @@ pub fn parse_overrides(form: &VerifiedForm) -> Result<TurnOverrides> {
 /// Returns an agent's display name, or `name` itself if no agent has that name.
 pub fn agent_title(name: &str) -> &str {
     agent::find_by_name(name).map_or(name, |agent| agent.display_name)
+}
+
+/// Renders a menu of all agents, for a form that knows no worker. `default` labels the empty choice.
+pub fn agent_field(default: &str, selected_name: &str) -> Markup {
+    html! {
+        label {
+            "Agent"
+            select name="agent" {
+                (select_option("", default, selected_name))
+                @for name in Engine::names() { (select_option(name, agent_title(name), selected_name)) }
+            }
+        }
+    }
 }
 
 pub fn role_field(roles: &[Role]) -> Markup {
@@ -191,7 +201,7 @@ pub fn role_field(roles: &[Role]) -> Markup {
     }
 }
 
-pub fn fallback_field(workers: &[Worker]) -> Markup {
+fn fallback_field(workers: &[Worker]) -> Markup {
     html! {
         label {
             "At a usage limit, hand over to"

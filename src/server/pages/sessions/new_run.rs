@@ -3,17 +3,14 @@
 use axum::extract::Query;
 use maud::{Markup, html};
 
-use super::budget;
-use super::new::{
-    agent_options, fallback_field, model_select, parse_sandbox, role_field, sandbox_fields,
-};
+use super::new::{agent_options, model_select, role_field};
+use super::{budget, run_options};
 use crate::error::Error;
 use crate::model::folder_task::{FolderTask, NewRun};
 use crate::model::ids::SessionId;
-use crate::model::worker::Worker;
 use crate::ops::roles::ListRoles;
 use crate::server::pages::PageResult;
-use crate::server::pages::components::{checkbox, heading, select_option};
+use crate::server::pages::components::{checkbox, heading, select_option, text_field};
 use crate::server::pages::extractors::{BrowserUser, VerifiedForm, redirect};
 use crate::server::pages::folder_task::{Place, live_workers, no_worker_notice};
 use crate::server::pages::layout::NavSection;
@@ -40,15 +37,11 @@ pub async fn new_run_form(user: BrowserUser, Query(place): Query<Place>) -> Page
                     }
                 }
                 label { "Model" (model_select(&workers)) }
-                label {
-                    "Commands that have to pass, one on each line"
-                    textarea name="checks" rows="2" placeholder="The project's own tests"
-                        autocapitalize="none" spellcheck="false" {}
-                }
+                (run_options::checks_field("The project's own tests"))
                 (role_field(&roles))
             }
             (checkbox("worktree", "Work on a branch of its own, and commit there"))
-            (more_options(&workers))
+            (more_options())
             div.buttons.pinned { button { "Start run" } }
         }
     };
@@ -70,21 +63,16 @@ pub async fn start_run(form: VerifiedForm) -> PageResult {
         session_key: form.idempotent_id::<SessionId>()?.into(),
         prompt: form.text("prompt"),
         config: form.non_empty("config"),
-        agent: form.non_empty("agent"),
-        model: form.non_empty("model"),
-        role: form.parsed("role")?,
-        fallback: form.non_empty("fallback"),
-        checks: form.lines("checks"),
-        skips_checks: form.is_ticked("no_check"),
+        start_stage: form.non_empty("start_stage"),
         has_worktree: form.is_ticked("worktree"),
-        waits_for_reset: form.is_ticked("wait_for_reset"),
-        budget: budget::parse(&form)?,
-        sandbox: parse_sandbox(&form),
+        options: run_options::parse(&form)?,
     };
-    run.sandbox.validate()?;
-    if run.skips_checks && !run.checks.is_empty() {
-        let error = Error::invalid("the form both names checks and asks for none");
-        return Err(error.hint("remove the commands, or untick the box").into());
+    if run.prompt.trim().is_empty() {
+        return Err(Error::invalid("the task is empty").into());
+    }
+    if run.has_worktree && run.start_stage.is_some() {
+        let error = Error::invalid("a run on a branch of its own has to start at the first stage");
+        return Err(error.into());
     }
     let report = Place::from_form(&form).run(&form, FolderTask::StartRun(Box::new(run))).await?;
     let Some(session) = report.new_session else {
@@ -93,21 +81,15 @@ pub async fn start_run(form: VerifiedForm) -> PageResult {
     redirect(&format!("/sessions/{session}"))
 }
 
-fn more_options(workers: &[Worker]) -> Markup {
+fn more_options() -> Markup {
     html! {
         details {
             summary { "More options" }
             div.pair {
-                (fallback_field(workers))
-                label {
-                    "Pipeline file"
-                    input name="config" placeholder="cybervisor.yaml" autocapitalize="none"
-                        spellcheck="false";
-                }
                 (budget::fields())
-                (checkbox("wait_for_reset", "At a usage limit, wait until it resets"))
-                (checkbox("no_check", "Run no checks, and take the agent's word"))
-                (sandbox_fields())
+                (text_field("config", "Pipeline file", "cybervisor.yaml"))
+                (text_field("start_stage", "Start at this stage", ""))
+                (run_options::rare_fields())
             }
         }
     }

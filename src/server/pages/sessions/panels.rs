@@ -46,7 +46,10 @@ pub fn status_badge(session: &Session) -> Markup {
         ) => Tone::Warning,
         (_, Some(_)) => Tone::Bad,
     };
-    badge(tone, session.status_label())
+    html! {
+        @if session.run_handle().is_some_and(|run| run.is_undone) { (badge(Tone::Plain, "undone")) " " }
+        (badge(tone, session.status_label()))
+    }
 }
 
 /// Renders the header that a session's Conversation and Changes pages share.
@@ -94,7 +97,6 @@ pub fn status_bar(session: &Session) -> Markup {
             @if let Some(cost) = session.cost_usd {
                 span.wide title="Cost, as the agents report it" { (format_dollars(cost)) }
             }
-            @if session.run_handle().is_some_and(|run| run.is_undone) { (badge(Tone::Plain, "undone")) }
             span role="status" { (status_badge(session)) }
         }
     }

@@ -2,13 +2,16 @@
 
 use maud::{Markup, html};
 
-use super::budget;
+use super::new::agent_field;
+use super::{budget, run_options};
 use crate::error::Result;
 use crate::model::event::TurnOutcome;
 use crate::model::ids::SessionId;
 use crate::model::session::Session;
-use crate::ops::sessions::{AwaitMaintenance, ControlRun, MaintenanceKind, RunAction};
-use crate::server::pages::components::{hidden_field, text_area};
+use crate::ops::sessions::{
+    AwaitMaintenance, ControlRun, MaintenanceKind, MaintenanceReport, RunAction,
+};
+use crate::server::pages::components::{hidden_field, text_area, text_field};
 use crate::server::pages::extractors::{BrowserUser, VerifiedForm};
 
 /// Renders the actions that fit the run's state.
@@ -44,6 +47,17 @@ pub fn forms(user: &BrowserUser, session: &Session) -> Markup {
                 (hidden_field("seen_turns", &seen_turns))
                 label { "Your answer, or advice for the next stages (optional)" (text_area("answer", 2, "")) }
                 @if budget::is_spent(session) { div.pair { (budget::fields()) } }
+                details {
+                    summary { "Change its options" }
+                    div.pair {
+                        (agent_field("As before", ""))
+                        (text_field("model", "Model", "As before"))
+                        (text_field("role", "Role", "As before"))
+                        (run_options::checks_field("As before"))
+                        @if !budget::is_spent(session) { (budget::fields()) }
+                        (run_options::rare_fields())
+                    }
+                }
                 div.buttons { button name="do" value="resume" { "Resume" } }
             }
         }
@@ -60,12 +74,22 @@ pub async fn submit(session: SessionId, form: &VerifiedForm) -> Result<Vec<Strin
         action @ ("undo" | "redo") => RunAction::Undo { is_undone: action == "undo" },
         _ => {
             budget::ensure_room(session.as_str(), form).await?;
-            RunAction::Resume { answer: form.text("answer"), budget: budget::parse(form)? }
+            let options = Box::new(run_options::parse(form)?);
+            RunAction::Resume { answer: form.text("answer"), options }
         }
     };
+    Ok(control(session, form, action).await?.notices)
+}
+
+/// Has a worker on the run's machine do `action`, and waits for its report.
+pub async fn control(
+    session: SessionId,
+    form: &VerifiedForm,
+    action: RunAction,
+) -> Result<MaintenanceReport> {
     let seen_turns = form.number("seen_turns")?.unwrap_or(0);
     let user = &form.user;
     let worker = user.call(ControlRun { session: session.clone(), seen_turns, action }).await?;
     let wait = AwaitMaintenance { session, kind: MaintenanceKind::ControlRun, worker: worker.id };
-    Ok(wait.repeat(|op| user.call(op)).await?.into_report(&worker.name)?.notices)
+    wait.repeat(|op| user.call(op)).await?.into_report(&worker.name)
 }
