@@ -72,7 +72,7 @@ fn render_row(row: &UsageRow) -> Markup {
                     (format_count(tokens.cache_read)) " read from it"
                 }
             }
-            div.end { (row.describe_cost()) }
+            div.end { @if row.cost_usd.is_none() { "cost " } (row.describe_cost()) }
         }
     }
 }

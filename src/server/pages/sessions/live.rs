@@ -272,7 +272,7 @@ async fn prompt_form(user: &BrowserUser, session: &Session) -> Result<Markup> {
                 (worker_select(&workers, current_worker_id))
                 span.grow {}
                 (panels::stop_button(session))
-                button.plain type="button" popovertarget="turn-options" aria-label="Options for this message" { "⋯" }
+                button.quiet type="button" popovertarget="turn-options" aria-label="Options for this message" { "⋯" }
                 button title="Ctrl+Enter" { "Send" }
             }
             div.card #turn-options popover {
