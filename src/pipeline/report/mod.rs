@@ -166,7 +166,7 @@ impl Report {
             || (self.changed_files.is_none() && self.ending == RunOutcome::Interrupted.name())
     }
 
-    fn has_changed_files(&self) -> bool {
+    pub fn has_changed_files(&self) -> bool {
         self.changed_files.as_ref().is_some_and(|files| !files.is_empty())
     }
 

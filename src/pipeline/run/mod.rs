@@ -101,7 +101,7 @@ pub async fn run(
         // A run that has got a signal has to exit at once.
         let has_got_signal =
             matches!(outcome, RunOutcome::Interrupted) && !recording.recorder().is_stopped();
-        if report.may_have_changed_files() && !has_got_signal {
+        if report.has_changed_files() && !has_got_signal {
             recording.save_diff(&plan.app, record).await;
         }
     }
