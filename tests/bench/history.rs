@@ -80,7 +80,7 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
             result: format!("{peak_mib:.0} MiB"),
             compared_with: format!("for 100 MB: {small_peak_mib:.0} MiB"),
             target: "100 MiB, and no more than a quarter more",
-            is_met: peak_mib <= 100.0 && peak_mib <= 1.25 * small_peak_mib,
+            is_met: peak_mib.max(small_peak_mib) <= 100.0 && peak_mib <= 1.25 * small_peak_mib,
         },
         Target {
             description: "Its size on disk".to_owned(),

@@ -262,7 +262,9 @@ impl Run<'_> {
     /// Brings the latest checkpoint up to date. Returns whether it now shows the work tree.
     async fn refresh_checkpoint(&mut self) -> Result<bool> {
         let Some(checkpoints) = &mut self.checkpoints else { return Ok(false) };
-        checkpoints.refresh(&|| *self.interrupted.borrow()).await
+        // A run that is stopped from its page is in no hurry, and that page should get its diff.
+        let has_got_signal = || *self.interrupted.borrow() && !self.recorder.is_stopped();
+        checkpoints.refresh(&has_got_signal).await
     }
 
     /// Backs up the stage's `backup_artifacts`, and warns about the patterns that match nothing.
