@@ -10,7 +10,7 @@ use super::listing::Listing;
 use super::{Conversation, Filter, History, history_dir};
 use crate::error::{Error, Result};
 use crate::model::text;
-use crate::sys::fs;
+use crate::sys::{caller, fs};
 
 /// Why a conversation is not in the index.
 #[derive(Clone, Copy, IntoStaticStr)]
@@ -34,6 +34,20 @@ impl History {
     /// Erases for good the conversations that `filter` selects. Returns their number.
     pub fn forget_matching(&self, filter: &Filter) -> Result<usize> {
         self.forget_conversations(&self.load_conversations(filter)?)
+    }
+
+    /// Erases for good the conversations of `workspace`, also those from before their folder had that
+    /// id. Returns their number.
+    pub fn forget_workspace(&self, workspace: &str) -> Result<usize> {
+        let is_there_now = |folder: &String| {
+            caller::workspace_id_of(folder.as_ref(), &self.dirs).is_ok_and(|id| id == workspace)
+        };
+        let mut conversations = self.load_conversations(&Filter::default())?;
+        conversations.retain(|found| {
+            found.workspace.as_deref() == Some(workspace)
+                || found.folder.as_ref().is_some_and(is_there_now)
+        });
+        self.forget_conversations(&conversations)
     }
 
     /// Erases every conversation for good, also those that have not been read yet. Returns the

@@ -14,7 +14,7 @@ pub struct RunHandle {
     /// Whether the run has changed a file, or may have.
     pub has_changes: bool,
     pub is_undone: bool,
-    /// The branch of the run's own worktree, if it has one.
+    /// The branch of the run's own worktree, once the run has committed its work there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub branch: Option<RunBranch>,
 }

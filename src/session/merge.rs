@@ -6,7 +6,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, IoContext, Result};
+use crate::model::run_handle::RunBranch;
 use crate::model::{limits, text};
 use crate::ops::sessions::MergeOutcome;
 use crate::sys::env::Env;
@@ -18,6 +19,32 @@ const UNFINISHED_MARKERS: [&str; 5] =
     ["MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply"];
 const LIST_CONFLICTS: [&str; 4] = ["diff", "-z", "--name-only", "--diff-filter=U"];
 
+/// Merges what is committed on `branch` into the branch of `source`. The work is done in a temporary
+/// worktree, so it does not matter whether `branch` is checked out anywhere, or what is edited there.
+pub async fn merge_branch(
+    env: &Env,
+    branch: &RunBranch,
+    source: &Path,
+    message: &str,
+) -> Result<MergeOutcome> {
+    let repository = Repository::discover(source).ok_or_else(|| no_repository_error(source))?;
+    let git = GitRunner::for_repository(env, &repository, &repository.root).await?;
+    let temp_dir = tempfile::tempdir().io_context("create", Path::new("a temporary folder"))?;
+    let worktree = fs::path_to_str(temp_dir.path())?;
+    let reference = format!("refs/heads/{}", branch.name);
+    git.run(&["worktree", "add", "--quiet", "--detach", worktree, &reference])
+        .await
+        .map_err(|error| error.replace_hint(format!("check that {} still exists", branch.name)))?;
+    let outcome = merge(env, temp_dir.path(), source, branch.base_commit.as_deref(), message).await;
+    // The merge may have happened, so this must not fail it. Git prunes a worktree that is gone.
+    let _ = git.run(&["worktree", "remove", "--force", worktree]).await;
+    outcome
+}
+
+fn no_repository_error(path: &Path) -> Error {
+    Error::conflict(format!("{} has no Git repository", path.display()))
+}
+
 /// Commits all changes in `worktree` with `message`, and merges them into the branch of `source`.
 pub async fn merge(
     env: &Env,
@@ -26,10 +53,8 @@ pub async fn merge(
     base_commit: Option<&str>,
     message: &str,
 ) -> Result<MergeOutcome> {
-    let not_found =
-        |path: &Path| Error::conflict(format!("{} has no Git repository", path.display()));
-    let own = Repository::open(worktree).ok_or_else(|| not_found(worktree))?;
-    let target = Repository::discover(source).ok_or_else(|| not_found(source))?;
+    let own = Repository::open(worktree).ok_or_else(|| no_repository_error(worktree))?;
+    let target = Repository::discover(source).ok_or_else(|| no_repository_error(source))?;
     let own_git = GitRunner::for_repository(env, &own, &own.root).await?;
     let target_git = GitRunner::for_repository(env, &target, &target.root).await?;
     let into = checked_out_branch(&target_git, &target).await?;

@@ -26,7 +26,7 @@ mod worktree_setup;
 pub use self::agent::AgentConfig;
 pub use self::diff::save as save_diff;
 pub use self::history::StoredSession;
-pub use self::merge::merge;
+pub use self::merge::{merge, merge_branch};
 pub use self::prompt_notes::PromptNotes;
 pub use self::pump::{TurnCommand, TurnObserver};
 pub use self::recorder::Recorder;

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::model::folder_task::{NewRun, RunOptions};
 use crate::model::ids::SessionId;
 use crate::ops::sessions::{GetSession, MaintenanceReport, RunAction};
-use crate::session::{self, Worktree};
+use crate::session;
 use crate::sys::env;
 
 const PROGRAM: &str = "cybervisor";
@@ -63,11 +63,8 @@ pub async fn perform(
             report.notices = cybervisor.start_run(has_begun).await?;
         }
         RunAction::Merge { branch, message } => {
-            let worktree = Worktree::new(&worker.app, run_id, branch.name.clone());
-            let base_commit = branch.base_commit.as_deref();
-            let merging =
-                session::merge(&worker.app.env, worktree.path(), &dir, base_commit, message);
-            report.merge = Some(merging.await?);
+            report.merge =
+                Some(session::merge_branch(&worker.app.env, branch, &dir, message).await?);
         }
     }
     Ok(report)

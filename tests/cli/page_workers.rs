@@ -141,6 +141,16 @@ fn the_history_is_filtered_and_erased_on_its_page() {
     );
     owner.post(&server, "/history", "workspace=example.com/other");
     assert!(is_listed(""));
+    // The conversation is from before the project had an origin.
+    server.world.write("app/.git/HEAD", "ref: refs/heads/main\n");
+    server
+        .world
+        .write("app/.git/config", "[remote \"origin\"]\nurl = https://example.com/acme/app\n");
+    owner.post(&server, "/history", "workspace=example.com/acme/app");
+    assert!(!is_listed(""));
+
+    server.world.save_claude_turn("two", "2026-03-02", "zebra", "The walrus.");
+    assert!(is_listed(""));
     owner.post(&server, "/history", "workspace=");
     assert!(!is_listed(""));
 }

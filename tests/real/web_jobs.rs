@@ -239,7 +239,7 @@ fn a_run_is_started_on_a_phone_and_is_stopped_reviewed_and_merged() {
     chromium.click("New run");
     chromium.fill("prompt", "THE_TASK");
     chromium.fill("agent", "Claude");
-    chromium.fill("checks", "test -s README.md");
+    chromium.fill("checks", "touch coverage.xml; grep -q HALF_DONE README.md");
     chromium.click("Work on a branch of its own, and commit there");
     chromium.click("Start run");
     chromium.wait_for_text("#vitals", "running");
@@ -252,10 +252,21 @@ fn a_run_is_started_on_a_phone_and_is_stopped_reviewed_and_merged() {
     chromium.click("Changes");
     chromium.wait_for_text("main", "HALF_DONE");
     assert_eq!(world.read("app/README.md"), "An app.\n");
-    chromium.eval("void (window.confirm = question => question.includes('has not succeeded'))");
+    assert!(!chromium.text("main").contains("Merge"));
+
+    let finish = "echo 'status: done' >.cybervisor/contracts/artifacts/Build.yaml";
+    model.set_script([ask_to_run("claude", finish)]);
+    chromium.click("Run");
+    chromium.click("Resume");
+    chromium.wait_for_text("#vitals", "completed");
+    chromium.click("Changes");
+    chromium.wait_for_text("main", "Merge");
+    chromium.eval("void (window.confirm = () => true)");
     chromium.click("Merge");
     chromium.wait_for_text(".reveal", "Merged into");
     assert_eq!(world.read("app/README.md"), "An app.\nHALF_DONE\n");
+    assert!(!world.path("app/coverage.xml").exists());
+    assert_eq!(world.run_ok("git worktree list").lines().count(), 2);
 }
 
 #[test]

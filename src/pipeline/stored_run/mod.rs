@@ -75,6 +75,8 @@ pub fn run_handle(
         Some(worktree) => &worktree.source_dir,
         None => app.env.cwd()?,
     };
+    let committed_worktree =
+        record.worktree.as_ref().filter(|worktree| worktree.is_committed && report.is_some());
     Ok(RunHandle {
         id: record.id.clone(),
         device: caller::device_id(&app.dirs)?,
@@ -82,7 +84,7 @@ pub fn run_handle(
         is_resumable: report.is_none() || record.is_resumable(),
         has_changes: report.is_none_or(Report::may_have_changed_files),
         is_undone: report.is_some_and(|report| report.is_undone),
-        branch: record.worktree.as_ref().map(|worktree| RunBranch {
+        branch: committed_worktree.map(|worktree| RunBranch {
             name: worktree.branch.clone(),
             base_commit: worktree.base_commit.clone(),
         }),

@@ -396,6 +396,8 @@ function draftKey(textArea) {
  */
 function saveOtherDrafts(sentForm) {
   for (const textArea of document.querySelectorAll("textarea")) {
+    // An option in a closed popover would come back unseen.
+    if (textArea.closest("[popover]")) continue;
     if (textArea.form === sentForm || textArea.value === textArea.defaultValue) continue;
     sessionStorage.setItem(draftKey(textArea), textArea.value);
   }
@@ -450,7 +452,16 @@ document.addEventListener("change", ({ target }) => {
 document.addEventListener("keydown", ({ target, key, ctrlKey, metaKey }) => {
   const isSubmitShortcut = key === "Enter" && (ctrlKey || metaKey);
   if (!isSubmitShortcut || !(target instanceof HTMLTextAreaElement)) return;
-  target.form?.requestSubmit(target.form.querySelector("button:not([form])") ?? undefined);
+  target.form?.requestSubmit(target.form.querySelector("button:not([form], [type])") ?? undefined);
+});
+
+// Enter in a field of a popover closes that, and does not send the form around it.
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || !(event.target instanceof HTMLInputElement)) return;
+  const popover = event.target.closest("[popover]");
+  if (!(popover instanceof HTMLElement)) return;
+  event.preventDefault();
+  popover.hidePopover();
 });
 
 // A page that is restored from the browser's history still has the keys that it has already used.

@@ -91,10 +91,9 @@ fn forget_all_form(user: &BrowserUser, workspace: &str) -> Markup {
 /// Erases the conversations of the form's workspace, or all, and redirects to the list.
 pub async fn forget_all(form: VerifiedForm) -> PageResult {
     let app = own_machine(&form.user)?;
-    let filter =
-        FilterQuery { workspace: form.text("workspace"), ..FilterQuery::default() }.to_filter();
-    let erased = History::run_blocking(app, move |history| match filter.workspace_ids {
-        Some(_) => history.forget_matching(&filter),
+    let workspace = form.non_empty("workspace");
+    let erased = History::run_blocking(app, move |history| match workspace {
+        Some(workspace) => history.forget_workspace(&workspace),
         None => history.forget_everything(),
     });
     erased.await?;

@@ -32,8 +32,8 @@ pub fn forms(user: &BrowserUser, session: &Session) -> Markup {
     let undo_question = match session.outcome {
         _ if run.is_undone => "Put this run's changes back into its files?",
         Some(TurnOutcome::Interrupted | TurnOutcome::Cancelled) => {
-            "This run was cut off, so all that has changed in its folder since it began is taken back, \
-             also what you have added. Commits stay. This can be reversed."
+            "This run was cut off, so all that has changed in its folder since it began may be taken \
+             back, also what you have added. Commits stay. This can be reversed."
         }
         _ => {
             "Put the files that this run has changed back as they were? Later edits to them go too, and \
