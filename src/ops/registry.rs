@@ -151,6 +151,7 @@ pub const HANDLERS: &[OpHandler] = &[
     handler::<workspace::ListProjects>(),
     handler::<workspace::ListWorkspaces>(),
     handler::<workspace::MergeWorkspace>(),
+    handler::<workspace::PreviewWorkspace>(),
     handler::<workspace::ShareWorkspace>(),
     handler::<workspace::SummarizeWorkspaces>(),
 ];

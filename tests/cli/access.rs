@@ -280,6 +280,7 @@ fn requests(
         ("users/remove", Owner, json!({"name": "cy", "unshare": false})),
         ("workspace/briefing", Limited, json!({"known_files": []})),
         ("workspace/get", Limited, json!(null)),
+        ("workspace/preview", Limited, json!({"max_skills": 1})),
         ("workspace/list", Plain, json!(null)),
         ("workspace/summarize", Plain, json!(null)),
         ("workspace/left-behind", Limited, json!(null)),

@@ -183,7 +183,7 @@ fn a_projects_many_skills_are_searched_on_its_page() {
     world.run_ok("cyborgy skills install ../library");
     assert_eq!(browser.post(&server, "/project?id=app", "do=disable&skill=skill-38").status, 303);
     let page = browser.page(&server, "/project?id=app");
-    assert!(!page.contains("skill-39") && page.contains("the 9 others"), "{page}");
+    assert!(!page.contains("skill-39") && page.contains("the others that are enabled"), "{page}");
     let page = browser.page(&server, "/project?id=app&q=LL-3");
     assert!(
         page.contains("Disable skill-39") && page.contains("<option value=\"skill-38\""),

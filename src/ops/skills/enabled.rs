@@ -59,6 +59,18 @@ pub async fn list(
     Ok(sort_and_deduplicate(skills))
 }
 
+/// Returns the first `limit` skills of [`list`], and reads little more than those.
+pub async fn list_first(
+    db: &mut Db,
+    cx: &OpContext<'_>,
+    role: Option<&Name>,
+    limit: u32,
+) -> Result<Vec<ActiveSkill>> {
+    let mut skills = sort_and_deduplicate(read_enabled(db, cx, role, limit.into()).await?);
+    skills.truncate(limit as usize);
+    Ok(skills)
+}
+
 /// Returns the catalog of skills that a launch shows its agent. However many skills are enabled,
 /// this reads little more than a catalog can hold.
 pub async fn catalog(db: &mut Db, cx: &OpContext<'_>, role: Option<&Name>) -> Result<SkillCatalog> {

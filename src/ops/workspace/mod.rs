@@ -41,6 +41,26 @@ impl Op for GetWorkspace {
     }
 }
 
+/// Returns what [`GetWorkspace`] does, but with only the first `max_skills` skills.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PreviewWorkspace {
+    pub max_skills: u32,
+}
+
+impl Op for PreviewWorkspace {
+    const NAME: &'static str = "workspace/preview";
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
+    type Output = Workspace;
+
+    async fn run(self, cx: &OpContext<'_>) -> Result<Workspace> {
+        let mut db = cx.store.read().await?;
+        let role = effective_role(&mut db, cx).await?;
+        let role_name = role.as_ref().map(|role| &role.name);
+        let skills = enabled::list_first(&mut db, cx, role_name, self.max_skills).await?;
+        Ok(Workspace { id: cx.workspace().to_owned(), role, skills })
+    }
+}
+
 /// Returns the briefing, which is everything that launching an agent needs from the store, in a
 /// single request.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -24,7 +24,7 @@ use crate::ops::memory::ListMemories;
 use crate::ops::roles::{AssignRole, ListRoles};
 use crate::ops::sessions::{ListSessions, SessionFilter};
 use crate::ops::skills::{DisableSkill, EnableSkills, ListSkills};
-use crate::ops::workspace::{GetSharers, GetWorkspace, ListProjects, ShareWorkspace};
+use crate::ops::workspace::{GetSharers, ListProjects, PreviewWorkspace, ShareWorkspace};
 
 /// The number of sessions, and of notes, on a project's page.
 const MAX_LATEST_ITEMS: u32 = 5;
@@ -69,7 +69,9 @@ pub async fn show(
     user: BrowserUser,
     Query(ProjectQuery { id, q }): Query<ProjectQuery>,
 ) -> PageResult<Markup> {
-    let workspace = user.call_in_workspace(&id, GetWorkspace).await?;
+    // A search has to see every skill. Otherwise one more than is shown tells that there are others.
+    let max_skills = if q.trim().is_empty() { MAX_SHOWN_SKILLS + 1 } else { u32::MAX };
+    let workspace = user.call_in_workspace(&id, PreviewWorkspace { max_skills }).await?;
     let filter = SessionFilter { workspace: id.clone(), ..SessionFilter::default() };
     let latest =
         user.call(ListSessions { limit: MAX_LATEST_ITEMS, kind: None, filter }).await?.sessions;
@@ -226,13 +228,13 @@ async fn skills_card(
             || format!("{} {}", skill.name, skill.description).to_lowercase().contains(&part)
     };
     let mut active: Vec<_> = enabled.iter().filter(is_match).collect();
-    let hidden_count = active.len().saturating_sub(MAX_SHOWN_SKILLS as usize);
+    let has_hidden_skills = active.len() > MAX_SHOWN_SKILLS as usize;
     active.truncate(MAX_SHOWN_SKILLS as usize);
 
     let list =
         ListSkills { limit: Some(MAX_SHOWN_SKILLS + 1), skip: 0, containing: words.to_owned() };
     let mut others = user.call_in_workspace(id, list).await?;
-    let is_cut = hidden_count > 0 || others.len() > MAX_SHOWN_SKILLS as usize;
+    let is_cut = has_hidden_skills || others.len() > MAX_SHOWN_SKILLS as usize;
     others.retain(|skill| skill.enabled.is_empty());
     let disable_button = |name: &str| {
         let button = html! { button.plain aria-label={ "Disable " (name) } { "Disable" } };
@@ -257,7 +259,7 @@ async fn skills_card(
                     }
                 }
             } } }
-            @if hidden_count > 0 { p.muted { "Search to find the " (hidden_count) " others that are enabled." } }
+            @if has_hidden_skills { p.muted { "Search to find the others that are enabled." } }
             @if is_cut || !others.is_empty() {
                 form.search method="post" {
                     (user.csrf_field())
