@@ -315,7 +315,7 @@ fn a_run_says_what_a_credential_in_a_writable_folder_leads_to() {
     let output = world.run(RUN).assert_success();
     assert_eq!(world.read("app/key"), "");
     assert_ne!(world.read("app/made"), "");
-    assert!(output.stderr.contains("because of private files there: [WORLD]/tmp"), "{output}");
+    assert!(output.stderr.contains("so they stay read-only: [WORLD]/tmp"), "{output}");
     assert!(output.stderr.contains("agents can read this key"), "{output}");
 }
 
