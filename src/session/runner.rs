@@ -324,7 +324,10 @@ impl Runner {
 
     /// Returns the function that tells the history of a new conversation of the recorded session.
     fn history_linker(&self) -> Box<dyn Fn(&str)> {
-        let (Some(recorder), Engine::Agent(agent)) = (&self.recorder, self.config.engine) else {
+        let Some(recorder) = &self.recorder else {
+            return Box::new(|_| {});
+        };
+        let Engine::Agent(agent) = self.config.engine else {
             return Box::new(|_| {});
         };
         let app = self.app.clone();

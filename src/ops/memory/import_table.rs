@@ -15,9 +15,9 @@ use crate::store::{Db, bulk_query};
 /// The notes of an import, by what has to be done with them.
 #[derive(Default)]
 pub struct SortedNotes {
-    /// Those whose text the user does not have.
+    /// The notes whose text the user has never stored.
     pub new: Vec<Memory>,
-    /// Those that may add to a stored note, or may have been forgotten.
+    /// The notes with a known text, which may add to the stored note or may have been forgotten.
     pub to_check: Vec<Memory>,
 }
 
@@ -35,7 +35,7 @@ pub async fn sort(db: &mut Db, cx: &OpContext<'_>, memories: Vec<Memory>) -> Res
     let rows = bulk_query(db, sql, &memories, |query, memory| {
         query.bind(cx.user).bind(workspace_for_scope(cx, memory.scope)).bind(text_digest(memory))
     });
-    // A text has the current note that has it, if there is one.
+    // Each text maps to its current note, or to `None` if all notes with it were forgotten.
     let mut known_texts: HashMap<String, Option<Memory>> = HashMap::new();
     for row in rows.await? {
         let stored = MemoryRow::from_row(&row)?.into_memory()?;

@@ -33,11 +33,7 @@ impl Op for GetWorkspace {
     type Output = Workspace;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Workspace> {
-        let mut db = cx.store.read().await?;
-        let role = effective_role(&mut db, cx).await?;
-        let role_name = role.as_ref().map(|role| &role.name);
-        let skills = enabled::list(&mut db, cx, role_name).await?;
-        Ok(Workspace { id: cx.workspace().to_owned(), role, skills })
+        PreviewWorkspace { max_skills: u32::MAX }.run(cx).await
     }
 }
 

@@ -7,7 +7,7 @@ use super::components::{empty_state, select_option};
 use super::extractors::{BrowserUser, VerifiedForm};
 use crate::error::{Error, Result};
 use crate::model::folder_task::FolderTask;
-use crate::model::ids::WorkerId;
+use crate::model::ids::{SessionId, WorkerId};
 use crate::model::worker::{FolderArg, Worker};
 use crate::ops::sessions::{
     AwaitMaintenance, MaintenanceKind, MaintenanceReport, RequestFolderTask,
@@ -55,6 +55,12 @@ impl Place {
         let worker = form.user.call(request).await?;
         let wait = AwaitMaintenance { session, kind: MaintenanceKind::InFolder, worker: worker.id };
         wait.repeat(|op| form.user.call(op)).await?.into_report(&worker.name)
+    }
+
+    /// Has the worker do a `task` that starts a session, and returns that session's id.
+    pub async fn start_session(&self, form: &VerifiedForm, task: FolderTask) -> Result<SessionId> {
+        let report = self.run(form, task).await?;
+        report.new_session.ok_or_else(|| Error::conflict(report.notices.join("\n")))
     }
 }
 

@@ -157,10 +157,7 @@ async fn adopt(id: String, form: &VerifiedForm) -> PageResult {
     let place = Place { worker: worker.info.id.to_string(), ..Place::default() };
     let approves_all = form.is_ticked("approve_all");
     let task = FolderTask::AdoptConversation { id, agent: form.non_empty("agent"), approves_all };
-    let report = place.run(form, task).await?;
-    let Some(session) = report.new_session else {
-        return Err(Error::conflict(report.notices.join("\n")).into());
-    };
+    let session = place.start_session(form, task).await?;
     redirect(&format!("/sessions/{session}"))
 }
 

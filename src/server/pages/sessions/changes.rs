@@ -252,8 +252,7 @@ fn render_file(
     let body = html! {
         (render_lines(&lines[..=index]))
         form.stack method="post" action={ "/sessions/" (session.id) } {
-            (user.csrf_field())
-            (hidden_field("idempotency_key", &sys::new_id()?))
+            (user.idempotent_form_fields()?)
             (hidden_field("subject", &subject))
             label { "Your comment on this line" textarea name="prompt" rows="3" required autofocus {} }
             div.buttons { button name="do" value="send" { "Send to the agent" } }

@@ -30,7 +30,6 @@ use crate::server::pages::PageResult;
 use crate::server::pages::components::{heading, render_inline_code, select_option, text_field};
 use crate::server::pages::extractors::{BrowserUser, VerifiedForm, ok_if_gone, redirect};
 use crate::server::pages::layout::NavSection;
-use crate::sys;
 
 /// The approximate number of transcript blocks on a page.
 const TARGET_BLOCKS_PER_PAGE: usize = 60;
@@ -255,16 +254,14 @@ async fn prompt_form(user: &BrowserUser, session: &Session) -> Result<Markup> {
     });
 
     let page_path = format!("/sessions/{}", session.id);
-    let idempotency_key = sys::new_id()?;
     Ok(html! {
         form #stopping method="post" action=(page_path) data-stay {
             (user.csrf_field())
             input type="hidden" name="do" value="stop";
         }
         form.composer method="post" action=(page_path) data-stay {
-            (user.csrf_field())
+            (user.idempotent_form_fields()?)
             input type="hidden" name="do" value="send";
-            input type="hidden" name="idempotency_key" value=(idempotency_key);
             textarea name="prompt" rows="2" required aria-label="Your next message"
                 placeholder="Send a message" aria-keyshortcuts="Control+Enter" {}
             div.buttons {

@@ -74,10 +74,8 @@ pub async fn start_run(form: VerifiedForm) -> PageResult {
         let error = Error::invalid("a run on a branch of its own has to start at the first stage");
         return Err(error.into());
     }
-    let report = Place::from_form(&form).run(&form, FolderTask::StartRun(Box::new(run))).await?;
-    let Some(session) = report.new_session else {
-        return Err(Error::conflict(report.notices.join("\n")).into());
-    };
+    let task = FolderTask::StartRun(Box::new(run));
+    let session = Place::from_form(&form).start_session(&form, task).await?;
     redirect(&format!("/sessions/{session}"))
 }
 
