@@ -3,10 +3,10 @@
 //! A block is a run of events, compressed together. Its passages are the short pieces of its text
 //! that a search finds, so that a long message is not found by words that are far apart in it.
 
-use std::io::Write;
+use std::io::{Read, Write};
 
 use flate2::Compression;
-use flate2::read::DeflateDecoder;
+use flate2::bufread::DeflateDecoder;
 use flate2::write::DeflateEncoder;
 use serde_json::Value;
 
@@ -140,7 +140,9 @@ pub fn encode(events: &[TimedEvent]) -> Result<Vec<u8>> {
 }
 
 pub fn decode(block: &[u8]) -> Result<Vec<TimedEvent>> {
-    let json = std::io::read_to_string(DeflateDecoder::new(block)).unwrap_or_default();
+    let mut json = String::with_capacity(2 * BLOCK_TEXT_BYTES);
+    // Text that is cut short is not valid JSON, and is reported below.
+    let _ = DeflateDecoder::new(block).read_to_string(&mut json);
     serde_json::from_str(&json).map_err(|_| {
         Error::new(ErrorKind::Damaged, "a conversation in the history's index is damaged")
             .hint(super::REBUILD_HINT)

@@ -9,9 +9,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use rusqlite::{OptionalExtension, Row, named_params, params};
+use rusqlite::{OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::{Filter, History, block};
 use crate::agent;
@@ -32,10 +31,6 @@ const MAX_HANDOVER_DELAY: Duration = Duration::from_secs(60 * 60);
 const COLUMNS: &str = "number, id, agent, title, folder, home_workspace, started_at, updated_at, \
                        native_id, session, parent_id, forked_from_id, is_subagent, path, \
                        has_content, thread, is_run";
-/// The condition of a [`Filter`], whose values [`History::query_filtered`] binds.
-const FILTER_CONDITION: &str = "\
-    (:workspaces IS NULL OR home_workspace IN (SELECT value FROM json_each(:workspaces))) \
-    AND (:agent IS NULL OR agent = :agent) AND (:since IS NULL OR updated_at >= :since)";
 
 /// One transcript in the index.
 #[derive(Debug, Clone, Serialize)]
@@ -280,7 +275,11 @@ impl History {
 
     /// Returns the conversations that `filter` selects, also those of subagents, the most recent first.
     pub(super) fn load_conversations(&self, filter: &Filter) -> Result<Vec<Conversation>> {
-        let mut conversations = self.query_filtered(COLUMNS, filter, Conversation::from_row)?;
+        let mut query = self.db.prepare_cached(&format!("SELECT {COLUMNS} FROM kept"))?;
+        let mut conversations: Vec<_> =
+            query.query_map([], Conversation::from_row)?.collect::<Result<_, _>>()?;
+        conversations
+            .retain(|one| filter.selects(&one.agent, one.workspace.as_deref(), one.updated_at));
         conversations
             .sort_by_cached_key(|found| std::cmp::Reverse((found.updated_at, found.number)));
         Ok(conversations)
@@ -289,23 +288,6 @@ impl History {
     pub(super) fn load_conversation(&self, number: i64) -> Result<Conversation> {
         let sql = format!("SELECT {COLUMNS} FROM kept WHERE number = ?");
         Ok(self.db.prepare_cached(&sql)?.query_one([number], Conversation::from_row)?)
-    }
-
-    /// Returns `columns` of each conversation that `filter` selects, as `from_row` reads them.
-    pub(super) fn query_filtered<T>(
-        &self,
-        columns: &str,
-        filter: &Filter,
-        from_row: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
-    ) -> Result<Vec<T>> {
-        let sql = format!("SELECT {columns} FROM kept WHERE {FILTER_CONDITION}");
-        let mut query = self.db.prepare_cached(&sql)?;
-        let values = named_params! {
-            ":workspaces": filter.workspace_ids.as_ref().map(|ids| json!(ids).to_string()),
-            ":agent": filter.agent,
-            ":since": filter.since.map(Timestamp::as_microsecond),
-        };
-        Ok(query.query_map(values, from_row)?.collect::<Result<_, _>>()?)
     }
 
     /// Returns the numbers of the conversations that lead up to `conversation` and that one, oldest

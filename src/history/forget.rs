@@ -56,6 +56,7 @@ impl History {
         let _lock = fs::lock_dir(&history_dir(&self.dirs))?;
         let count = count_listed(&self.load_conversations(&Filter::default())?);
         let transaction = self.db.unchecked_transaction()?;
+        self.mark_as_changed()?;
         for id in Listing::new(&self.env).jobs().keys() {
             self.db.execute("INSERT OR IGNORE INTO conversations (id) VALUES (?)", [id])?;
         }
@@ -128,6 +129,7 @@ impl History {
             return Ok(());
         }
         let transaction = self.db.unchecked_transaction()?;
+        self.mark_as_changed()?;
         delete_conversations(&self.db, numbers, state)?;
         transaction.commit()?;
         self.scrub()

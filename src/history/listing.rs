@@ -17,6 +17,9 @@ pub(super) struct Listing {
     agents: Vec<(&'static str, &'static TranscriptFormat, Vec<Transcript>)>,
     /// The agents whose transcripts could not be listed.
     pub problems: Vec<Problem>,
+    /// A number that changes whenever a transcript is added, changed or removed. If another release
+    /// hashes differently, that only makes it compare each transcript once.
+    pub fingerprint: i64,
 }
 
 /// Something that keeps a transcript, or a part of one, out of the index.
@@ -42,12 +45,11 @@ impl Listing {
                 }),
             }
         }
+        listing.fingerprint = listing.compute_fingerprint();
         listing
     }
 
-    /// Returns a number that changes whenever a transcript is added, changed or removed. If another
-    /// release hashes differently, that only makes it compare each transcript once.
-    pub fn fingerprint(&self) -> i64 {
+    fn compute_fingerprint(&self) -> i64 {
         let mut hasher = DefaultHasher::new();
         for (agent, _, transcripts) in &self.agents {
             for Transcript { name, size, modified_at, .. } in transcripts {

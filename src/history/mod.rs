@@ -10,6 +10,7 @@ mod job;
 mod listing;
 mod search;
 mod session_log;
+mod summary;
 mod sync;
 mod terms;
 pub mod tool;
@@ -24,6 +25,7 @@ use jiff::Timestamp;
 use rusqlite::Connection;
 
 pub use self::conversations::{Conversation, Message};
+use self::listing::Listing;
 pub use self::search::Hit;
 pub use self::session_log::{link_to_session, remove_session};
 pub use self::sync::SyncReport;
@@ -84,6 +86,14 @@ impl Filter {
         }
         Ok(Self { workspace_ids: Some(ids), ..Self::default() })
     }
+
+    /// Returns whether the filter selects a conversation with these details.
+    fn selects(&self, agent: &str, workspace: Option<&str>, updated_at: Timestamp) -> bool {
+        let has_workspace = |ids: &Vec<String>| ids.iter().any(|id| Some(id.as_str()) == workspace);
+        self.workspace_ids.as_ref().is_none_or(has_workspace)
+            && self.agent.is_none_or(|wanted| wanted == agent)
+            && self.since.is_none_or(|since| updated_at >= since)
+    }
 }
 
 impl History {
@@ -100,8 +110,11 @@ impl History {
             return Err(Error::failed("history is turned off on this machine")
                 .hint("to turn it on, remove `enabled = false` under `[history]` in config.toml"));
         }
+        // Listing the transcripts takes as long as opening the index and searching it.
+        let env = app.env.clone();
+        let lister = std::thread::spawn(move || Listing::new(&env));
         let history = Self::open_with(app, settings)?;
-        let (found, report) = history.sync_and_query(on_progress, query)?;
+        let (found, report) = history.sync_and_query(lister, on_progress, query)?;
         Ok((history, found, report))
     }
 

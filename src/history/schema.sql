@@ -29,10 +29,7 @@ CREATE TABLE conversations (
     passage_count INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX conversations_by_native_id ON conversations (agent, native_id);
--- Every search reads these two in place of the whole table.
-CREATE INDEX conversations_for_search ON conversations (
-    state, agent, native_id, parent_id, id, workspace, is_subagent, passage_count, updated_at
-);
+-- Every search reads this in place of the whole table.
 CREATE INDEX conversations_with_problems ON conversations (path)
 WHERE problem IS NOT NULL OR skipped_count > 0;
 
@@ -94,6 +91,9 @@ CREATE TABLE progress (
     listing INTEGER
 );
 INSERT INTO progress VALUES ('', 0, NULL);
+
+-- One row with what a search needs of `kept` and `blocks`, or none while those are being changed.
+CREATE TABLE summary (data BLOB NOT NULL);
 
 -- The conversations that are kept. A subagent's belongs to the session of its parent.
 CREATE VIEW kept AS

@@ -4,12 +4,11 @@
 //! it. A thread scores by its best passage, so a long one gains little from having every word
 //! somewhere. Of two that match alike the newer comes first, as it may reverse the older.
 
-use std::collections::HashMap;
-
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use super::block::{self, PASSAGE_BITS};
+use super::summary::{Member, Summary};
 use super::{Conversation, Filter, History, Message, terms};
 use crate::error::Result;
 use crate::model::tokenizer;
@@ -36,9 +35,6 @@ const SNIPPET_LEAD_BYTES: usize = 80;
 /// A set of the query's terms, with one bit for each.
 type TermSet = u64;
 
-/// The rowid of a passage, and a term that it has.
-type Match = (i64, TermSet);
-
 /// A conversation that a search has found.
 #[derive(Debug, Serialize)]
 pub struct Hit {
@@ -51,24 +47,16 @@ pub struct Hit {
 /// A part of a message.
 pub type Passage = Message;
 
-/// What ranking needs of a conversation. The greatest member of a thread stands for it, which is the
-/// latest that is not a subagent's.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Member {
-    is_main_agent: bool,
-    updated_at: Timestamp,
-    number: i64,
-}
-
 /// What a search has found in one thread.
-struct Candidate {
-    /// The conversation that stands for the thread.
-    main_member: Member,
+#[derive(Clone, Default)]
+struct Candidate<'a> {
+    /// The conversation that stands for the thread, which is the latest that is not a subagent's.
+    main_member: Option<&'a Member>,
     passage_count: u32,
     /// The terms that occur anywhere in the thread.
     terms: TermSet,
-    /// The scores and the rowids of the best passages, the best first.
-    best_passages: Vec<(f64, i64)>,
+    /// The scores and the rowids of the best passages, the best first. An unused place scores zero.
+    best_passages: [(f64, i64); PASSAGES_PER_HIT],
 }
 
 impl History {
@@ -78,36 +66,21 @@ impl History {
         // Every step has to see the same index, even if another process erases from it meanwhile.
         let _snapshot = self.db.unchecked_transaction()?;
         let terms: Vec<_> = tokenizer::tokenize_query(query).into_iter().take(MAX_TERMS).collect();
-        let (mut candidates, candidate_of_block) = self.group_into_threads(filter)?;
-        let (matches, weights) = self.find_passages(&terms, &candidate_of_block)?;
-        let score_of = |set: TermSet| {
-            let present = weights.iter().enumerate().filter(|(bit, _)| set & (1 << bit) != 0);
-            present.map(|(_, weight)| weight).sum::<f64>()
-        };
-        // The later passages come first, and so stay if others score the same.
-        for same_passage in matches.chunk_by(|a, b| a.0 == b.0).rev() {
-            let rowid = same_passage[0].0;
-            let set = same_passage.iter().fold(0, |set, (_, term)| set | term);
-            if let Some(index) = candidate_of_block.get(rowid) {
-                candidates[index].add(rowid, set, score_of(set));
-            }
+        let summary = self.load_summary()?;
+        let mut rowids_by_term = Vec::new();
+        for term in &terms {
+            rowids_by_term.push(self.find_passages(term)?);
         }
-
-        let now = Timestamp::now();
-        let found = candidates.iter().filter(|candidate| candidate.terms != 0);
-        let mut ranked: Vec<_> =
-            found.map(|one| (one.score(score_of(one.terms), now), one)).collect();
-        ranked.sort_unstable_by(|a, b| {
-            b.0.total_cmp(&a.0).then(b.1.main_member.cmp(&a.1.main_member))
-        });
+        let weights = TermWeights::new(&rowids_by_term, &summary);
+        let candidates = group_into_threads(&summary, filter, rowids_by_term, &weights);
 
         let mut hits: Vec<Hit> = Vec::new();
-        for (_, candidate) in ranked {
+        for (main_member, candidate) in rank(&candidates, &weights) {
             if hits.len() >= limit {
                 break;
             }
             let passages = self.load_passages(candidate, &terms)?;
-            let conversation = self.load_conversation(candidate.main_member.number)?;
+            let conversation = self.load_conversation(main_member.number)?;
             if !hits.iter().any(|hit| hit.repeats(&conversation, &passages)) {
                 hits.push(Hit { conversation: conversation.with_resume_command(), passages });
             }
@@ -115,79 +88,18 @@ impl History {
         Ok(hits)
     }
 
-    /// Returns an empty candidate for each thread, and the candidate to which each block belongs.
-    fn group_into_threads(&self, filter: &Filter) -> Result<(Vec<Candidate>, BlockOwners)> {
-        let columns = "thread, passage_count, NOT is_subagent, coalesce(updated_at, 0), number";
-        let members: Vec<(String, u32, Member)> = self.query_filtered(columns, filter, |row| {
-            let updated_at = Timestamp::from_microsecond(row.get(3)?).unwrap_or_default();
-            let member = Member { is_main_agent: row.get(2)?, updated_at, number: row.get(4)? };
-            Ok((row.get(0)?, row.get(1)?, member))
-        })?;
-
-        let mut candidates = Vec::with_capacity(members.len());
-        let mut index_of_thread = HashMap::with_capacity(members.len());
-        let mut index_of_conversation = HashMap::with_capacity(members.len());
-        for (thread, passage_count, member) in members.iter().filter(|member| member.1 > 0) {
-            let index = *index_of_thread.entry(thread).or_insert(candidates.len());
-            if index == candidates.len() {
-                candidates.push(Candidate {
-                    main_member: *member,
-                    passage_count: 0,
-                    terms: 0,
-                    best_passages: Vec::new(),
-                });
-            }
-            let candidate = &mut candidates[index];
-            candidate.passage_count += passage_count;
-            candidate.main_member = candidate.main_member.max(*member);
-            index_of_conversation.insert(member.number, index);
-        }
-
-        let mut owners = BlockOwners::default();
-        let mut query = self.db.prepare("SELECT number, conversation FROM blocks")?;
-        let mut rows = query.query([])?;
-        while let Some(row) = rows.next()? {
-            if let Some(index) = index_of_conversation.get(&row.get(1)?) {
-                owners.insert(row.get(0)?, *index);
-            }
-        }
-        Ok((candidates, owners))
+    /// Returns the rowids of the passages that have `term`, in ascending order.
+    fn find_passages(&self, term: &str) -> Result<Vec<i64>> {
+        let sql = "SELECT rowid FROM passages WHERE passages MATCH ? ORDER BY rowid";
+        let mut query = self.db.prepare_cached(sql)?;
+        let quoted_term = format!("\"{}\"", String::from_iter(terms::escape(term)));
+        Ok(query.query_map([quoted_term], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
 
-    /// Returns the rowid of each passage in `blocks` that has a term, with that term and in order.
-    /// Also returns the weight of each term.
-    fn find_passages(
-        &self,
-        terms: &[String],
-        blocks: &BlockOwners,
-    ) -> Result<(Vec<Match>, Vec<f64>)> {
-        let total: f64 =
-            self.db.query_one("SELECT total(passage_count) FROM conversations", [], |row| {
-                row.get(0)
-            })?;
-        let mut query = self.db.prepare("SELECT rowid FROM passages WHERE passages MATCH ?")?;
-        let mut matches = Vec::new();
-        let mut weights = Vec::new();
-        for (bit, term) in terms.iter().enumerate() {
-            let quoted_term = format!("\"{}\"", String::from_iter(terms::escape(term)));
-            let mut count = 0.0;
-            for rowid in query.query_map([quoted_term], |row| row.get(0))? {
-                let rowid = rowid?;
-                count += 1.0;
-                if blocks.get(rowid).is_some() {
-                    matches.push((rowid, 1 << bit));
-                }
-            }
-            weights.push(f64::ln_1p((total - count).max(0.0) / (count + 0.5) + 0.1));
-        }
-        // This sort merges the runs that are in order already.
-        matches.sort_by_key(|(rowid, _)| *rowid);
-        Ok((matches, weights))
-    }
-
-    fn load_passages(&self, candidate: &Candidate, terms: &[String]) -> Result<Vec<Passage>> {
+    fn load_passages(&self, candidate: &Candidate<'_>, terms: &[String]) -> Result<Vec<Passage>> {
         let mut query = self.db.prepare_cached("SELECT events FROM blocks WHERE number = ?")?;
-        let mut rowids: Vec<_> = candidate.best_passages.iter().map(|(_, rowid)| *rowid).collect();
+        let used_places = candidate.best_passages.iter().filter(|(score, _)| *score > 0.0);
+        let mut rowids: Vec<_> = used_places.map(|(_, rowid)| *rowid).collect();
         rowids.sort_unstable();
         let mut passages = Vec::new();
         for same_block in rowids.chunk_by(|a, b| a >> PASSAGE_BITS == b >> PASSAGE_BITS) {
@@ -207,41 +119,108 @@ impl History {
     }
 }
 
-/// The index of each block's candidate, at the number of the block.
-#[derive(Default)]
-struct BlockOwners(Vec<Option<usize>>);
+/// The rarity of each of the query's terms among all passages. Each is above zero.
+struct TermWeights(Vec<f64>);
 
-impl BlockOwners {
-    fn insert(&mut self, block_number: u32, candidate_index: usize) {
-        let position = block_number as usize;
-        self.0.resize(self.0.len().max(position + 1), None);
-        self.0[position] = Some(candidate_index);
+impl TermWeights {
+    fn new(rowids_by_term: &[Vec<i64>], summary: &Summary) -> Self {
+        let total: f64 = summary.members.iter().map(|member| f64::from(member.passage_count)).sum();
+        let weight = |count: f64| f64::ln_1p((total - count).max(0.0) / (count + 0.5) + 0.1);
+        Self(rowids_by_term.iter().map(|rowids| weight(rowids.len() as f64)).collect())
     }
 
-    /// Returns the index of the candidate that has the passage `rowid`.
-    fn get(&self, rowid: i64) -> Option<usize> {
-        *self.0.get(usize::try_from(rowid >> PASSAGE_BITS).ok()?)?
+    fn sum(&self, terms: TermSet) -> f64 {
+        let present = self.0.iter().enumerate().filter(|(bit, _)| terms & (1 << bit) != 0);
+        present.map(|(_, weight)| weight).sum()
     }
 }
 
-impl Candidate {
-    fn add(&mut self, rowid: i64, terms: TermSet, score: f64) {
+/// Returns a candidate for each thread, with the passages of its members that `filter` selects.
+fn group_into_threads<'a>(
+    summary: &'a Summary,
+    filter: &Filter,
+    mut rowids_by_term: Vec<Vec<i64>>,
+    weights: &TermWeights,
+) -> Vec<Candidate<'a>> {
+    let mut candidates = vec![Candidate::default(); summary.thread_count];
+    let mut thread_of_member = vec![None; summary.members.len()];
+    for (position, member) in summary.members.iter().enumerate() {
+        if summary.selects(member, filter)
+            && let Some(candidate) = candidates.get_mut(member.thread)
+        {
+            candidate.add_member(member);
+            thread_of_member[position] = Some(member.thread);
+        }
+    }
+    // The later passages come first, and so stay if others score the same.
+    while let Some((rowid, terms)) = pop_last_passage(&mut rowids_by_term) {
+        if let Some(owner) = summary.owner_of(rowid)
+            && let Some(Some(thread)) = thread_of_member.get(owner)
+        {
+            candidates[*thread].add_passage(rowid, terms, weights.sum(terms));
+        }
+    }
+    candidates
+}
+
+/// Returns the candidates that have a term, the best first, each with the member that stands for it.
+fn rank<'a>(
+    candidates: &'a [Candidate<'a>],
+    weights: &TermWeights,
+) -> impl Iterator<Item = (&'a Member, &'a Candidate<'a>)> {
+    let now = Timestamp::now();
+    let mut scored = Vec::new();
+    for candidate in candidates.iter().filter(|candidate| candidate.terms != 0) {
+        let Some(main_member) = candidate.main_member else { continue };
+        let age = now.duration_since(main_member.updated_at());
+        scored.push((candidate.score(weights.sum(candidate.terms), age), main_member, candidate));
+    }
+    scored.sort_unstable_by(|(score_a, member_a, _), (score_b, member_b, _)| {
+        score_b.total_cmp(score_a).then_with(|| precedence(member_b).cmp(&precedence(member_a)))
+    });
+    scored.into_iter().map(|(_, main_member, candidate)| (main_member, candidate))
+}
+
+/// Removes the greatest rowid from the sorted lists, and returns it with the terms that had it.
+fn pop_last_passage(rowids_by_term: &mut [Vec<i64>]) -> Option<(i64, TermSet)> {
+    let last = *rowids_by_term.iter().filter_map(|rowids| rowids.last()).max()?;
+    let mut set = 0;
+    for (bit, rowids) in rowids_by_term.iter_mut().enumerate() {
+        if rowids.pop_if(|rowid| *rowid == last).is_some() {
+            set |= 1 << bit;
+        }
+    }
+    Some((last, set))
+}
+
+/// Returns a key that is greatest for the member which stands for its thread.
+fn precedence(member: &Member) -> impl Ord {
+    (member.is_main_agent, member.updated_at(), member.number)
+}
+
+impl<'a> Candidate<'a> {
+    fn add_member(&mut self, member: &'a Member) {
+        self.passage_count += member.passage_count;
+        if self.main_member.is_none_or(|main| precedence(member) > precedence(main)) {
+            self.main_member = Some(member);
+        }
+    }
+
+    fn add_passage(&mut self, rowid: i64, terms: TermSet, score: f64) {
         self.terms |= terms;
-        let place = self.best_passages.partition_point(|(better_score, _)| *better_score >= score);
-        if place < PASSAGES_PER_HIT {
-            self.best_passages.insert(place, (score, rowid));
-            self.best_passages.truncate(PASSAGES_PER_HIT);
+        if let Some(place) = self.best_passages.iter().position(|(other, _)| *other < score) {
+            self.best_passages[place..].rotate_right(1);
+            self.best_passages[place] = (score, rowid);
         }
     }
 
     /// Returns the thread's score. `all_terms_score` is that of a passage with all of its terms.
-    fn score(&self, all_terms_score: f64, now: Timestamp) -> f64 {
-        let best_score = self.best_passages.first().map_or(0.0, |(score, _)| *score);
+    fn score(&self, all_terms_score: f64, age: SignedDuration) -> f64 {
+        let [(best_score, _), ..] = self.best_passages;
         let match_score = best_score + ELSEWHERE_WEIGHT * (all_terms_score - best_score);
         let length_factor =
             1.0 + LENGTH_PENALTY * f64::from(self.passage_count).max(SHORT_PASSAGES).log2();
-        let age_days = now.duration_since(self.main_member.updated_at).as_secs_f64().max(0.0)
-            / SECONDS_PER_DAY;
+        let age_days = age.as_secs_f64().max(0.0) / SECONDS_PER_DAY;
         let recency_factor = 1.0 + RECENCY_BONUS / (1.0 + age_days / RECENCY_HALF_LIFE_DAYS);
         match_score * recency_factor / length_factor
     }

@@ -95,6 +95,7 @@ impl History {
         let lines = read_lines().io_context("read", &path)?;
 
         let transaction = self.db.unchecked_transaction()?;
+        self.mark_as_changed()?;
         for line in lines {
             offset += line.len() as u64 + 1;
             match serde_json::from_slice(&line) {

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, SyncSender};
-use std::thread;
+use std::thread::{self, JoinHandle};
 
 use serde::Serialize;
 
@@ -40,25 +40,24 @@ pub struct SyncReport {
 impl History {
     /// Brings the index up to date, and returns what `query` then returns.
     ///
-    /// Listing the transcripts takes about as long as a search, and mostly shows nothing new. The two
-    /// therefore run side by side, and `query` runs again if the index was not up to date.
+    /// `lister` mostly shows nothing new, so `query` runs meanwhile. It runs again if the index was
+    /// not up to date.
     pub(super) fn sync_and_query<T>(
         &self,
+        lister: JoinHandle<Listing>,
         on_progress: &dyn Fn(u64, u64),
         query: impl Fn(&Self) -> Result<T>,
     ) -> Result<(T, SyncReport)> {
-        let env = &self.env;
-        let up_to_date = thread::scope(|scope| {
-            let Some(indexed_fingerprint) = self.indexed_fingerprint()? else { return Ok(None) };
-            let lister = scope.spawn(move || {
-                let listing = Listing::new(env);
-                (listing.fingerprint() == indexed_fingerprint).then_some(listing.problems)
-            });
+        let mut up_to_date = None;
+        if let Some(indexed_fingerprint) = self.indexed_fingerprint()? {
             let result = query(self);
-            let problems = lister.join().ok().flatten();
-            let report = problems.map(|problems| SyncReport { read_count: 0, problems });
-            report.map(|report| result.map(|found| (found, report))).transpose()
-        })?;
+            if let Ok(listing) = lister.join()
+                && listing.fingerprint == indexed_fingerprint
+            {
+                up_to_date =
+                    Some((result?, SyncReport { read_count: 0, problems: listing.problems }));
+            }
+        }
         let (found, mut report) = match up_to_date {
             Some(outcome) => outcome,
             None => {
@@ -80,16 +79,17 @@ impl History {
 
     fn sync(&self, on_progress: &dyn Fn(u64, u64)) -> Result<SyncReport> {
         let _lock = fs::lock_dir(&history_dir(&self.dirs))?;
-        self.db.execute("UPDATE progress SET listing = NULL", [])?;
+        self.mark_as_changed()?;
         self.apply_pending_changes()?;
         let listing = Listing::new(&self.env);
         let jobs = self.changed_jobs(&listing)?;
         let read_count = jobs.len();
         self.read_all(jobs, on_progress)?;
         self.erase_removed_sessions()?;
+        self.store_summary()?;
         // A transcript that could not be read is tried again by the next sync.
         if self.changed_jobs(&listing)?.is_empty() {
-            self.db.execute("UPDATE progress SET listing = ?", [listing.fingerprint()])?;
+            self.db.execute("UPDATE progress SET listing = ?", [listing.fingerprint])?;
         }
         Ok(SyncReport { read_count, problems: listing.problems })
     }

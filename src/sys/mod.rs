@@ -7,6 +7,7 @@ pub mod config;
 pub mod deletion_watcher;
 pub mod dirs;
 pub mod env;
+pub mod file_tree;
 mod folder_history;
 pub mod fs;
 pub mod git;

@@ -9,7 +9,6 @@ mod lines;
 mod tests;
 
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -20,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::{limits, text};
 use crate::sys::env::Env;
+use crate::sys::file_tree::{self, FoundFile};
 use crate::sys::fs;
 
 /// A Unix time above this is in milliseconds. As seconds, it would be after the year 5000.
@@ -131,24 +131,11 @@ impl Transcript {
         name_of: impl Fn(&Path) -> Option<&str>,
     ) -> Vec<Self> {
         let mut transcripts = Vec::new();
-        let mut pending = vec![(dir.to_owned(), 1)];
-        // The standard library looks a file up from its open folder, which is faster than by its path.
-        while let Some((dir, depth)) = pending.pop() {
-            for entry in dir.read_dir().into_iter().flatten().flatten() {
-                let Ok(file_type) = entry.file_type() else { continue };
-                let path = entry.path();
-                if file_type.is_dir() && depth < max_depth {
-                    pending.push((path, depth + 1));
-                } else if file_type.is_file()
-                    && let Some(name) = name_of(&path).map(str::to_owned)
-                    && let Ok(metadata) = entry.metadata()
-                {
-                    let modified_at = metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH);
-                    let modified_at = modified_at.try_into().unwrap_or_default();
-                    transcripts.push(Self { name, path, modified_at, size: metadata.len() });
-                }
-            }
-        }
+        let mut add = |FoundFile { path, size, modified_at }| {
+            let name = name_of(&path).unwrap_or_default().to_owned();
+            transcripts.push(Self { name, path, modified_at, size });
+        };
+        file_tree::visit_files(dir, max_depth, &|path| name_of(path).is_some(), &mut add);
         transcripts
     }
 

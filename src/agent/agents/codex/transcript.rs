@@ -14,7 +14,7 @@ pub const FORMAT: TranscriptFormat = TranscriptFormat {
     list: |env| {
         let home = config::home_dir(env)?;
         let find = |dir| Transcript::find_files(&home.join(dir), MAX_DEPTH, transcript::jsonl_stem);
-        Ok(["sessions", "archived_sessions"].map(find).concat())
+        Ok(["sessions", "archived_sessions"].into_iter().flat_map(find).collect())
     },
     read: transcript::read_lines::<Reader>,
     resume_arg: "resume",

@@ -1,0 +1,131 @@
+//! Summarizes the conversations for a search, which has to know the thread of every block.
+//!
+//! Reading that from the tables takes longer than the rest of a search, so each sync stores it as one
+//! value. Whatever changes the tables drops that value first.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+use jiff::Timestamp;
+use rusqlite::OptionalExtension;
+use serde::{Deserialize, Serialize};
+
+use super::block::PASSAGE_BITS;
+use super::{Filter, History};
+use crate::error::{Error, Result};
+
+/// What a search needs of all the conversations that have passages.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Summary {
+    pub members: Vec<Member>,
+    pub thread_count: usize,
+    /// The distinct pairs of an agent and a workspace.
+    origins: Vec<(String, Option<String>)>,
+    /// The position in `members` of each block's conversation, at the number of the block.
+    block_owners: Vec<Option<u32>>,
+}
+
+/// One conversation of a thread.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Member {
+    pub number: i64,
+    /// The number of its thread, below [`Summary::thread_count`].
+    pub thread: usize,
+    pub is_main_agent: bool,
+    pub passage_count: u32,
+    updated_at_micros: i64,
+    /// Its position in [`Summary::origins`].
+    origin: usize,
+}
+
+impl Member {
+    pub fn updated_at(&self) -> Timestamp {
+        Timestamp::from_microsecond(self.updated_at_micros).unwrap_or_default()
+    }
+}
+
+impl Summary {
+    /// Returns whether `filter` selects `member`.
+    pub fn selects(&self, member: &Member, filter: &Filter) -> bool {
+        self.origins.get(member.origin).is_some_and(|(agent, workspace)| {
+            filter.selects(agent, workspace.as_deref(), member.updated_at())
+        })
+    }
+
+    /// Returns the position in `members` of the conversation that has the passage `rowid`.
+    pub fn owner_of(&self, rowid: i64) -> Option<usize> {
+        let block_number = usize::try_from(rowid >> PASSAGE_BITS).ok()?;
+        let owner = (*self.block_owners.get(block_number)?)?;
+        Some(owner as usize)
+    }
+}
+
+impl History {
+    /// Returns the stored summary. While another process syncs there is none, and one is built.
+    pub(super) fn load_summary(&self) -> Result<Summary> {
+        let decode = |row: &rusqlite::Row<'_>| Ok(postcard::from_bytes(row.get_ref(0)?.as_blob()?));
+        match self.db.query_one("SELECT data FROM summary", [], decode).optional()? {
+            Some(Ok(summary)) => Ok(summary),
+            Some(Err(_)) | None => self.build_summary(),
+        }
+    }
+
+    /// Stores a summary of the index as it is now. The caller holds the lock.
+    pub(super) fn store_summary(&self) -> Result<()> {
+        let data = postcard::to_allocvec(&self.build_summary()?)
+            .map_err(|error| Error::failed(format!("cannot summarize the history: {error}")))?;
+        self.db.execute("REPLACE INTO summary (rowid, data) VALUES (1, ?)", [data])?;
+        Ok(())
+    }
+
+    /// Drops the summary, and has the next use of the index sync it. The caller holds the lock.
+    pub(super) fn mark_as_changed(&self) -> Result<()> {
+        Ok(self.db.execute_batch("UPDATE progress SET listing = NULL; DELETE FROM summary")?)
+    }
+
+    fn build_summary(&self) -> Result<Summary> {
+        let mut summary = Summary::default();
+        let mut threads = HashMap::<String, usize>::new();
+        let mut origins = HashMap::new();
+        let mut position_of_conversation = HashMap::new();
+        let mut query = self.db.prepare(
+            "SELECT number, thread, NOT is_subagent, passage_count, coalesce(updated_at, 0), agent,
+                 home_workspace
+             FROM kept WHERE passage_count > 0",
+        )?;
+        let mut rows = query.query([])?;
+        while let Some(row) = rows.next()? {
+            let member = Member {
+                number: row.get(0)?,
+                thread: number_in_order(&mut threads, row.get(1)?),
+                is_main_agent: row.get(2)?,
+                passage_count: row.get(3)?,
+                updated_at_micros: row.get(4)?,
+                origin: number_in_order(&mut origins, (row.get(5)?, row.get(6)?)),
+            };
+            position_of_conversation.insert(member.number, summary.members.len() as u32);
+            summary.members.push(member);
+        }
+        summary.thread_count = threads.len();
+        summary.origins = vec![Default::default(); origins.len()];
+        for (origin, position) in origins {
+            summary.origins[position] = origin;
+        }
+
+        let mut query = self.db.prepare("SELECT number, conversation FROM blocks")?;
+        let mut rows = query.query([])?;
+        while let Some(row) = rows.next()? {
+            let block_number = row.get::<_, u32>(0)? as usize;
+            let owners = &mut summary.block_owners;
+            owners.resize(owners.len().max(block_number + 1), None);
+            owners[block_number] = position_of_conversation.get(&row.get(1)?).copied();
+        }
+        Ok(summary)
+    }
+}
+
+/// Returns the number of `key`. A new key gets the next one.
+fn number_in_order<K: Hash + Eq>(numbers: &mut HashMap<K, usize>, key: K) -> usize {
+    let next_number = numbers.len();
+    *numbers.entry(key).or_insert(next_number)
+}
