@@ -9,11 +9,13 @@ pub mod dump;
 pub mod login;
 pub mod model_files;
 pub mod note_import;
+mod op_stream;
 pub mod openapi;
 mod remote;
 mod retry;
 pub mod runner_socket;
 pub mod sendable_file;
+pub mod stream_frame;
 pub mod tunnel;
 
 use std::path::{Path, PathBuf};

@@ -5,10 +5,12 @@ use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use reqwest::header::CONTENT_TYPE;
-use reqwest::{RequestBuilder, StatusCode};
+use reqwest::{Method, RequestBuilder, StatusCode};
 use serde::de::DeserializeOwned;
 
 use super::credential::Credential;
+use super::op_stream::{OpStream, StreamError};
+use super::stream_frame::{self, STREAM_PATH, Status};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::address::ServerAddress;
 use crate::model::chunks::FileChunks;
@@ -35,6 +37,10 @@ const LAUNCH_TIMEOUT: Duration = Duration::from_millis(700);
 /// The time for which an outage is remembered. A launch makes several calls, and this way only the
 /// first of them waits for a server that is unavailable.
 const OUTAGE_TTL: Duration = Duration::from_secs(2);
+/// The time that an op waits for a stream to open. It is short, as the op may be renewing a lease.
+const STREAM_OPEN_TIMEOUT: Duration = Duration::from_secs(2);
+/// The time for which ops go as requests after a stream has failed.
+const STREAM_RETRY_DELAY: Duration = Duration::from_secs(60);
 /// The age after which a cache entry may be deleted.
 const CACHE_TTL: Duration = Duration::from_hours(30 * 24);
 
@@ -50,6 +56,28 @@ pub struct RemoteBackend {
     /// The HTTP client, which is built on first use.
     client: OnceLock<Result<reqwest::Client>>,
     last_outage: Mutex<Option<Outage>>,
+    stream: tokio::sync::Mutex<StreamState>,
+}
+
+/// What has come of the last attempt to open a stream.
+#[derive(Default)]
+enum StreamState {
+    #[default]
+    NotOpened,
+    Opened {
+        stream: OpStream,
+        token: String,
+    },
+    Failed {
+        at: Instant,
+    },
+}
+
+// This is not derived, so that the token is redacted from debug output.
+impl std::fmt::Debug for StreamState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a stream")
+    }
 }
 
 /// An occasion on which a launch found the server unavailable.
@@ -69,12 +97,13 @@ impl RemoteBackend {
             cache_dir,
             client: OnceLock::new(),
             last_outage: Mutex::default(),
+            stream: tokio::sync::Mutex::default(),
         }
     }
 
     /// Runs one operation on the server.
     pub async fn call<O: Op>(&self, caller: &Caller, op: &O) -> Result<O::Output> {
-        let body = self.post_op(caller, op).await?;
+        let body = self.send_op(caller, op).await?;
         self.parse_response(&body)
     }
 
@@ -105,7 +134,7 @@ impl RemoteBackend {
     /// fallback of [`Self::call_or_cached`] even if the server is too slow for a launch.
     pub async fn call_and_cache<O: Op>(&self, caller: &Caller, op: &O) -> Result<O::Output> {
         let cache_key = self.cache_key(caller, op)?;
-        let body = self.post_op(caller, op).await?;
+        let body = self.send_op(caller, op).await?;
         let output = self.parse_response(&body)?;
         self.write_cache(&cache_key, &body);
         Ok(output)
@@ -180,8 +209,12 @@ impl RemoteBackend {
     /// Starts building a POST request to `path` on the server. The request follows no redirects, so
     /// it cannot end up at another server.
     pub(super) fn post_request(&self, path: &str) -> Result<RequestBuilder> {
+        self.request(Method::POST, path)
+    }
+
+    fn request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
         let client = self.client.get_or_init(|| http::client_for(&self.address)).clone()?;
-        Ok(client.post(format!("{}{path}", self.address)))
+        Ok(client.request(method, format!("{}{path}", self.address)))
     }
 
     /// Sends a request, and returns the status and the body of the response. `timeout` limits only
@@ -197,10 +230,7 @@ impl RemoteBackend {
                 let error = error.without_url();
                 return Err(self.unavailable_error(&http::root_cause(&error)).with_source(error));
             }
-            Err(_elapsed) => {
-                let cause = format!("it did not answer in {} seconds", timeout.as_secs());
-                return Err(self.unavailable_error(&cause));
-            }
+            Err(_elapsed) => return Err(self.timeout_error(timeout)),
         };
         let status = response.status();
         match http::read_body(response, limits::REQUEST_BYTES, |_| ()).await {
@@ -225,9 +255,66 @@ impl RemoteBackend {
     }
 
     /// Sends an operation to the server, and returns the body of its successful response.
-    async fn post_op<O: Op>(&self, caller: &Caller, op: &O) -> Result<Vec<u8>> {
+    async fn send_op<O: Op>(&self, caller: &Caller, op: &O) -> Result<Vec<u8>> {
         let request_body = serde_json::to_vec(&OpRequest { caller, op })?;
-        self.post_json(O::NAME, request_body, op.max_wait()).await
+        let fits_stream = request_body.len() <= stream_frame::MAX_JSON_BYTES;
+        if op.prefers_stream()
+            && fits_stream
+            && let Some(stream) = self.stream().await?
+        {
+            let timeout = op.max_wait() + BASE_RESPONSE_TIMEOUT;
+            let response = stream.call(O::NAME, request_body.clone(), timeout).await;
+            match response {
+                Ok((Status::Output, json)) => return Ok(json),
+                Ok((Status::Error, json)) => return Err(self.parse_response(&json)?),
+                // The op is safe to repeat, and another replica may take it.
+                Ok((Status::UseRequest, _)) | Err(StreamError::Closed) => {}
+                Err(StreamError::TimedOut) => {
+                    *self.stream.lock().await = StreamState::Failed { at: Instant::now() };
+                    return Err(self.timeout_error(timeout));
+                }
+            }
+        }
+        let result = self.post_json(O::NAME, request_body, op.max_wait()).await;
+        if result.as_ref().is_err_and(|error| error.kind == ErrorKind::Unavailable) {
+            self.forget_stream_failure();
+        }
+        result
+    }
+
+    /// Returns the stream for the current token, and opens it if need be. Returns `None` if that
+    /// fails, as it does behind a proxy that passes on no WebSockets.
+    async fn stream(&self) -> Result<Option<OpStream>> {
+        let current_token = self.credential.token(&self.address)?;
+        // While another op is opening the stream, this one does not wait for it.
+        let Ok(mut state) = self.stream.try_lock() else { return Ok(None) };
+        match &*state {
+            StreamState::Opened { stream, token }
+                if *token == current_token && !stream.is_closed() =>
+            {
+                return Ok(Some(stream.clone()));
+            }
+            StreamState::Failed { at } if at.elapsed() < STREAM_RETRY_DELAY => return Ok(None),
+            StreamState::NotOpened | StreamState::Opened { .. } | StreamState::Failed { .. } => {}
+        }
+
+        let request = self.request(Method::GET, STREAM_PATH)?.bearer_auth(&current_token);
+        // This is set first, because the caller may give up while the stream is being opened.
+        *state = StreamState::Failed { at: Instant::now() };
+        let Some(stream) = OpStream::open(request, STREAM_OPEN_TIMEOUT).await else {
+            return Ok(None);
+        };
+        *state = StreamState::Opened { stream: stream.clone(), token: current_token };
+        Ok(Some(stream))
+    }
+
+    /// Has the next op try a stream again. If requests fail too, the last one was not to blame.
+    fn forget_stream_failure(&self) {
+        if let Ok(mut state) = self.stream.try_lock()
+            && matches!(*state, StreamState::Failed { .. })
+        {
+            *state = StreamState::NotOpened;
+        }
     }
 
     /// Posts the JSON of an [`OpRequest`] for the named operation, which may wait for up to
@@ -260,6 +347,10 @@ impl RemoteBackend {
     pub(super) fn parse_response<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T> {
         serde_json::from_slice(body)
             .map_err(|_| self.unavailable_error("this release does not understand the response"))
+    }
+
+    fn timeout_error(&self, timeout: Duration) -> Error {
+        self.unavailable_error(&format!("it did not answer in {} seconds", timeout.as_secs()))
     }
 
     fn unavailable_error(&self, cause: &str) -> Error {

@@ -64,6 +64,9 @@ pub trait Op: Serialize + DeserializeOwned + Send {
     /// Whether the response can be tens of megabytes in size. A server limits how many such
     /// responses it holds at one time.
     const HAS_LARGE_RESPONSE: bool = false;
+    /// Whether a server gets thousands of these in a second. It then logs only those that fail, and
+    /// also takes them on a stream. Such an operation must be safe to repeat.
+    const IS_FREQUENT: bool = false;
     /// The type of the response.
     type Output: Serialize + DeserializeOwned + Send;
 
@@ -77,6 +80,11 @@ pub trait Op: Serialize + DeserializeOwned + Send {
     /// request timeout.
     fn max_wait(&self) -> Duration {
         Duration::ZERO
+    }
+
+    /// Returns whether more such requests will follow, so that it pays to open a stream.
+    fn prefers_stream(&self) -> bool {
+        Self::IS_FREQUENT
     }
 
     /// Returns the parameters that must match for a cached response to stand in for this request's.

@@ -30,6 +30,8 @@ pub struct OpHandler {
     pub name: &'static str,
     /// The operation's [`Op::HAS_LARGE_RESPONSE`].
     pub has_large_response: bool,
+    /// The operation's [`Op::IS_FREQUENT`].
+    pub is_frequent: bool,
     /// The function that takes the JSON of an [`OpRequest`], runs the operation and returns the
     /// JSON of its output.
     pub run: fn(Store, Principal, &[u8]) -> ResponseFuture,
@@ -157,7 +159,12 @@ pub const HANDLERS: &[OpHandler] = &[
 ];
 
 const fn handler<O: Op + 'static>() -> OpHandler {
-    OpHandler { name: O::NAME, has_large_response: O::HAS_LARGE_RESPONSE, run: handle_request::<O> }
+    OpHandler {
+        name: O::NAME,
+        has_large_response: O::HAS_LARGE_RESPONSE,
+        is_frequent: O::IS_FREQUENT,
+        run: handle_request::<O>,
+    }
 }
 
 /// Parses `body` as a request for the operation `O`, and returns a future that runs it.

@@ -42,6 +42,7 @@ pub struct AwaitRelease {
 impl Op for AwaitRelease {
     const NAME: &'static str = "release/await";
     const ACCESS: AccessLevel = AccessLevel::Account;
+    const IS_FREQUENT: bool = true;
     type Output = Option<ReleaseTarget>;
 
     fn max_wait(&self) -> Duration {

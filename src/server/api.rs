@@ -38,7 +38,7 @@ async fn run_op(
     op_name: &str,
     request: Request,
 ) -> Result<Response> {
-    let Some(handler) = registry::HANDLERS.iter().find(|handler| handler.name == op_name) else {
+    let Some(handler) = registry::find(op_name) else {
         let error = Error::not_found("the server does not have this operation");
         return Err(error.hint("upgrade the server"));
     };

@@ -8,6 +8,7 @@ mod error_response;
 mod memory_budget;
 mod monitoring;
 mod oauth;
+mod op_stream;
 mod origin_guard;
 mod pages;
 mod tunnels;
@@ -28,12 +29,13 @@ use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
 use hyper_util::rt::TokioTimer;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tokio::net::TcpSocket;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use self::monitoring::Metrics;
 use self::origin_guard::OriginGuard;
 use self::tunnels::TunnelRegistry;
 use crate::client::AppContext;
+use crate::client::stream_frame::STREAM_PATH;
 use crate::client::{DatabaseLocation, OPS_PATH, SecretKey, device_flow, tunnel};
 use crate::error::{Error, Result};
 use crate::model::address::ServerAddress;
@@ -95,6 +97,8 @@ struct App {
     origin_guard: OriginGuard,
     tunnels: TunnelRegistry,
     metrics: Metrics,
+    /// Whether the server is stopping. Each open stream holds a receiver.
+    stop_signal: watch::Sender<bool>,
     /// See [`ServerSettings::owners_machine`].
     owners_machine: Option<AppContext>,
     profile: Profile,
@@ -169,6 +173,7 @@ impl Server {
             origin_guard,
             tunnels,
             metrics: Metrics::default(),
+            stop_signal: watch::Sender::new(false),
             owners_machine: settings.owners_machine,
             profile: settings.profile,
         });
@@ -208,11 +213,17 @@ impl Server {
             .as_ref()
             .map(|tls| RustlsAcceptor::new(tls.config.clone()).acceptor(NoDelayAcceptor));
 
-        tokio::spawn(handle_signals(signals, tls, app.store.clone(), handle));
+        let signal_handler = tokio::spawn(handle_signals(signals, tls, app.clone(), handle));
         let result = match tls_acceptor {
             Some(acceptor) => server.acceptor(acceptor).serve(service).await,
             None => server.acceptor(NoDelayAcceptor).serve(service).await,
         };
+        // The HTTP server does not wait for the connections that it has upgraded to streams.
+        let streams_closed = tokio::time::timeout(DRAIN_TIMEOUT, app.stop_signal.closed());
+        tokio::select! {
+            _ = streams_closed => {}
+            _ = signal_handler => {}
+        }
         let _ = tokio::time::timeout(STORE_CLOSE_TIMEOUT, app.store.close()).await;
         result.map_err(serve_error)
     }
@@ -288,7 +299,7 @@ fn listen_for_signals() -> Result<mpsc::UnboundedReceiver<i32>> {
 async fn handle_signals(
     mut signals: mpsc::UnboundedReceiver<i32>,
     tls: Option<Tls>,
-    store: Store,
+    app: Arc<App>,
     server_handle: Handle<SocketAddr>,
 ) {
     while signals.recv().await == Some(SIGHUP) {
@@ -297,8 +308,9 @@ async fn handle_signals(
         }
     }
     tracing::info!("stopping");
+    app.stop_signal.send_replace(true);
     // This ends the long polls, which would otherwise delay the shutdown.
-    store.close_listeners();
+    app.store.close_listeners();
     server_handle.graceful_shutdown(Some(DRAIN_TIMEOUT));
     signals.recv().await;
     server_handle.shutdown();
@@ -319,6 +331,7 @@ fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
 fn routes(app: &Arc<App>) -> Router {
     Router::new()
         .route(&format!("{OPS_PATH}{{*name}}"), post(api::handle_op))
+        .route(STREAM_PATH, get(op_stream::accept))
         .route("/mcp", any(api::handle_mcp))
         .route("/metrics", get(monitoring::metrics))
         .route("/healthz", get(monitoring::health))

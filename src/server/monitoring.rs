@@ -13,24 +13,14 @@ use prometheus_client::registry::Registry;
 
 use super::AppState;
 use super::bearer::Bearer;
+use crate::client::stream_frame::STREAM_PATH;
 use crate::error::{Error, Result};
-use crate::ops::Op;
-use crate::ops::release::AwaitRelease;
-use crate::ops::sessions::{ReadEvents, RecordEvents};
-use crate::ops::workers::PollAssignments;
+use crate::ops::registry;
 
 /// The time in which the store has to respond for the server to count as ready.
 const READINESS_TIMEOUT: Duration = Duration::from_secs(2);
-/// The routes and operations whose successful requests are counted but not logged. A busy server
-/// receives thousands of them per second.
-const HIGH_VOLUME_ROUTES: [&str; 6] = [
-    "/healthz",
-    "/readyz",
-    PollAssignments::NAME,
-    AwaitRelease::NAME,
-    ReadEvents::NAME,
-    RecordEvents::NAME,
-];
+/// The routes whose successful requests are counted but not logged, as with frequent operations.
+const FREQUENT_ROUTES: [&str; 3] = ["/healthz", "/readyz", STREAM_PATH];
 
 /// The upper bound of the first bucket in the histogram of request durations.
 const FIRST_BUCKET_SECONDS: f64 = 0.001;
@@ -97,18 +87,48 @@ impl RequestTimer {
         let route_pattern = matched_path.as_ref().map(MatchedPath::as_str);
         let route = op_name.or(route_pattern).unwrap_or("unknown");
         let status = response.status().as_u16();
-        let seconds = started_at.elapsed().as_secs_f64();
+        let seconds = metrics.count(route, status, started_at);
 
-        let labels = [("route", route.to_owned()), ("status", status.to_string())];
-        metrics.requests.get_or_create(&labels).inc();
-        let [route_label, _] = labels;
-        metrics.durations.get_or_create(&[route_label]).observe(seconds);
-
-        if HIGH_VOLUME_ROUTES.contains(&route) && response.status().is_success() {
+        let is_frequent = FREQUENT_ROUTES.contains(&route)
+            || op_name.and_then(registry::find).is_some_and(|handler| handler.is_frequent);
+        if is_frequent && status < StatusCode::BAD_REQUEST.as_u16() {
             return;
         }
         let user = response.extensions().get::<UserName>().map(|user| user.0.as_str());
         tracing::info!(%method, route, status, seconds, user, "request");
+    }
+}
+
+impl Metrics {
+    /// Counts an op that came on a stream, and logs it if it has failed.
+    pub fn record_streamed_op(
+        &self,
+        op_name: &str,
+        status: StatusCode,
+        started_at: Instant,
+        user: &str,
+    ) {
+        let seconds = self.count(op_name, status.as_u16(), started_at);
+        if !status.is_success() {
+            tracing::info!(
+                method = "STREAM",
+                route = op_name,
+                status = status.as_u16(),
+                seconds,
+                user,
+                "request"
+            );
+        }
+    }
+
+    /// Counts a request that has ended, and returns the seconds that it has taken.
+    fn count(&self, route: &str, status: u16, started_at: Instant) -> f64 {
+        let seconds = started_at.elapsed().as_secs_f64();
+        let labels = [("route", route.to_owned()), ("status", status.to_string())];
+        self.requests.get_or_create(&labels).inc();
+        let [route_label, _] = labels;
+        self.durations.get_or_create(&[route_label]).observe(seconds);
+        seconds
     }
 }
 

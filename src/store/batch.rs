@@ -14,13 +14,13 @@ use tokio::sync::oneshot;
 use super::Store;
 use crate::error::{Error, ErrorKind, Result};
 
-/// The maximum number of queries in one batch.
-const MAX_BATCH_SIZE: usize = 256;
 /// The longest time that a batch waits for the previous batch to finish.
 const PREVIOUS_BATCH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A query that can run together with others of its type. Submit one with [`Store::batched`].
 pub trait BatchedQuery: Sized + Send + Sync + 'static {
+    /// The maximum number of queries in one batch.
+    const MAX_BATCH_SIZE: usize = 1024;
     /// The result of one query.
     type Output: Send + 'static;
 
@@ -121,7 +121,7 @@ impl BatchQueues {
             queues.remove(&query_type);
             return None;
         }
-        let batch_size = queue.len().min(MAX_BATCH_SIZE);
+        let batch_size = queue.len().min(Q::MAX_BATCH_SIZE);
         Some(queue.drain(..batch_size).collect())
     }
 

@@ -10,6 +10,7 @@ mod lease_lock;
 mod migrations;
 mod notify;
 mod postgres;
+mod recent_events;
 pub mod search;
 mod session_cache;
 mod sqlite;
@@ -33,6 +34,7 @@ pub use self::lease_lock::LeaseLock;
 pub use self::migrations::STORE_FORMAT;
 pub use self::notify::Listener;
 use self::notify::Waiters;
+pub use self::recent_events::{RecentEvents, RecentPage};
 use self::search::model::ModelSlot;
 pub use self::session_cache::SessionCache;
 pub use self::vault::SecretKey;
@@ -87,6 +89,7 @@ pub struct Store {
     secret_key: SecretKey,
     queues: Arc<BatchQueues>,
     pub session_cache: Arc<SessionCache>,
+    pub recent_events: Arc<RecentEvents>,
     /// The sentence model with which this process searches by meaning.
     pub model: Arc<ModelSlot>,
     waiters: Arc<Waiters>,
@@ -186,8 +189,9 @@ impl Store {
             secret_key,
             queues: Arc::default(),
             session_cache: Arc::default(),
+            recent_events: Arc::default(),
             model: Arc::default(),
-            waiters: Arc::default(),
+            waiters: Arc::new(Waiters::new()?),
             is_listening: Arc::default(),
         })
     }
@@ -235,15 +239,44 @@ impl Store {
 
     /// Commits `txn`, and wakes the listeners for `topics` in every process. A topic consists of up
     /// to 16 letters and digits.
-    pub async fn commit_and_wake(&self, mut txn: Transaction, topics: &[String]) -> Result<()> {
+    pub async fn commit_and_wake(&self, txn: Transaction, topics: &[String]) -> Result<()> {
+        self.commit_publish_and_wake(txn, topics, || {}).await
+    }
+
+    /// Does what [`Self::commit_and_wake`] does, and calls `publish` between the two steps.
+    pub async fn commit_publish_and_wake(
+        &self,
+        txn: Transaction,
+        topics: &[String],
+        publish: impl FnOnce(),
+    ) -> Result<()> {
+        let result = self.commit_and_notify_others(txn, topics).await;
+        if result.is_ok() {
+            publish();
+        }
+        // If only the database's reply was lost, the transaction has been committed all the same.
+        self.waiters.wake(topics.iter().map(String::as_str));
+        result
+    }
+
+    async fn commit_and_notify_others(
+        &self,
+        mut txn: Transaction,
+        topics: &[String],
+    ) -> Result<()> {
         match &self.database {
             DatabaseLocation::Sqlite(path) => {
                 txn.commit().await?;
-                sqlite::wake(path, topics);
+                sqlite::notify(
+                    path,
+                    &self.waiters.notifications(topics, sqlite::MAX_NOTIFICATION_WORDS),
+                );
             }
             DatabaseLocation::Postgres(_) => {
+                let notifications =
+                    self.waiters.notifications(topics, postgres::MAX_NOTIFICATION_WORDS);
                 // PostgreSQL holds the notifications back until the transaction commits.
-                postgres::wake(&mut txn, topics).await?;
+                postgres::notify(&mut txn, &notifications).await?;
                 txn.commit().await?;
             }
         }
@@ -252,7 +285,8 @@ impl Store {
 
     /// Returns a listener that is woken whenever [`Store::commit_and_wake`] names `topic`.
     pub async fn listen(&self, topic: &str) -> Result<Listener> {
-        self.is_listening.get_or_try_init(|| self.start_listening()).await?;
+        // Unboxed, the future that connects would add 30 KB to that of every long poll.
+        self.is_listening.get_or_try_init(|| Box::pin(self.start_listening())).await?;
         Ok(self.waiters.listen(topic))
     }
 

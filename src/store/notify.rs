@@ -12,14 +12,20 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use crate::error::Result;
 use crate::sys;
 
 /// The shortest timeout of [`Listener::wait_with_jitter`], as a share of the time to its deadline.
 const MIN_WAIT_PERCENT: u32 = 50;
 
 /// The registry of this process's listeners.
-#[derive(Debug, Default)]
-pub struct Waiters(Mutex<WaitersState>);
+#[derive(Debug)]
+pub struct Waiters {
+    /// A random word that starts each notification which this process sends to the others. The
+    /// database sends those back too, after their listeners here have been woken.
+    sender_id: String,
+    state: Mutex<WaitersState>,
+}
 
 #[derive(Debug, Default)]
 struct WaitersState {
@@ -39,16 +45,33 @@ pub struct Listener {
 }
 
 impl Waiters {
+    pub fn new() -> Result<Self> {
+        Ok(Self { sender_id: sys::new_id()?, state: Mutex::default() })
+    }
+
+    /// Returns the notifications that tell other processes of `topics`, each of up to `max_words`.
+    pub fn notifications(&self, topics: &[String], max_words: usize) -> Vec<String> {
+        let to_text = |chunk: &[String]| format!("{} {}", self.sender_id, chunk.join(" "));
+        topics.chunks(max_words - 1).map(to_text).collect()
+    }
+
+    /// Wakes the listeners for the topics in a notification, unless this process has sent it.
+    pub fn receive(&self, notification: &str) {
+        if !notification.starts_with(&self.sender_id) {
+            self.wake(notification.split(' '));
+        }
+    }
+
     /// Creates a listener for `topic`.
     pub fn listen(self: &Arc<Self>, topic: &str) -> Listener {
         let receiver = self.lock().topics.entry(topic.to_owned()).or_default().subscribe();
         Listener { waiters: self.clone(), topic: topic.to_owned(), receiver }
     }
 
-    /// Wakes the listeners for `topics`, which are separated by spaces.
-    pub fn wake(&self, topics: &str) {
+    /// Wakes the listeners for `topics`.
+    pub fn wake<'a>(&self, topics: impl Iterator<Item = &'a str>) {
         let state = self.lock();
-        for topic in topics.split(' ') {
+        for topic in topics {
             if let Some(sender) = state.topics.get(topic) {
                 let _ = sender.send(());
             }
@@ -74,7 +97,7 @@ impl Waiters {
     }
 
     fn lock(&self) -> MutexGuard<'_, WaitersState> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

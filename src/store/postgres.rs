@@ -44,9 +44,9 @@ const MAX_WRITE_CONNECTIONS: u32 = 2;
 
 /// The `LISTEN` and `NOTIFY` channel that carries all topics.
 const NOTIFY_CHANNEL: &str = "cyborgy";
-/// The most topics in one notification. A topic takes up to 17 bytes with its separator, and a
+/// The most words in one notification. A word takes up to 17 bytes with its separator, and a
 /// notification's payload is limited to 8,000 bytes.
-const MAX_TOPICS_PER_NOTIFICATION: usize = 400;
+pub const MAX_NOTIFICATION_WORDS: usize = 400;
 const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 
@@ -116,13 +116,13 @@ fn create_pool(
         .connect_lazy(url)
 }
 
-/// Queues notifications for `topics`. They are delivered when the transaction on `db` commits.
-pub async fn wake(db: &mut Db, topics: &[String]) -> Result<()> {
-    for chunk in topics.chunks(MAX_TOPICS_PER_NOTIFICATION) {
+/// Queues `notifications`. They are delivered when the transaction on `db` commits.
+pub async fn notify(db: &mut Db, notifications: &[String]) -> Result<()> {
+    for notification in notifications {
         // The query selects 1, because the `Any` driver cannot decode the function's `void` result.
         sqlx::query("SELECT 1 FROM pg_notify($1, $2)")
             .bind(NOTIFY_CHANNEL)
-            .bind(chunk.join(" "))
+            .bind(notification)
             .execute(&mut *db)
             .await?;
     }
@@ -160,7 +160,7 @@ async fn connect_listener(url: &str) -> sqlx::Result<PgListener> {
 async fn forward_notifications(mut listener: PgListener, waiters: &Waiters) {
     loop {
         match tokio::time::timeout(PROBE_INTERVAL, listener.try_recv()).await {
-            Ok(Ok(Some(notification))) => waiters.wake(notification.payload()),
+            Ok(Ok(Some(notification))) => waiters.receive(notification.payload()),
             Ok(Ok(None) | Err(_)) => return,
             Err(_timed_out) => {
                 let probe = with_timeout(PROBE_TIMEOUT, listener.execute("SELECT 1")).await;

@@ -30,8 +30,10 @@ pub const DIALECT: Dialect = Dialect {
 ///
 /// Other processes write only in short transactions, so a busy timeout of a minute outlasts any
 /// normal queue of writers. No statement here may read the file, because the pool would silently
-/// retry the connection if the read failed.
-const CONNECTION_SETTINGS: &str = "PRAGMA busy_timeout = 60000; PRAGMA secure_delete = ON";
+/// retry the connection if the read failed. One commit of a busy server or of an import may fill a
+/// journal of the default size, after which each page would be written twice.
+const CONNECTION_SETTINGS: &str = "PRAGMA busy_timeout = 60000; PRAGMA secure_delete = ON; \
+                                   PRAGMA wal_autocheckpoint = 8000";
 
 /// The longest time to wait for a free connection in a pool.
 const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(90);
@@ -44,9 +46,9 @@ const MAX_QUICK_VACUUM_BYTES: i64 = 128 << 20;
 
 const RESTORE_HINT: &str = "restore store.db from a backup, or move it aside to start afresh";
 
-/// The most topics in one file name. A topic takes up to 17 bytes with its separator, and a file
+/// The most words in one file name. A word takes up to 17 bytes with its separator, and a file
 /// name is limited to 255 bytes.
-const MAX_TOPICS_PER_FILE_NAME: usize = 15;
+pub const MAX_NOTIFICATION_WORDS: usize = 15;
 
 // These are SQLite's primary result codes, under the names that its documentation uses.
 const SQLITE_BUSY: u8 = 5;
@@ -128,21 +130,24 @@ async fn run_migrations(db: &mut Db) -> Result<()> {
     Ok(())
 }
 
-/// Notifies the listeners for `topics` in every process.
+/// Sends `notifications` to every process that listens.
 ///
 /// SQLite cannot tell another process about a change. This function therefore creates and deletes a
-/// file that is named after the topics, and listeners see the deletion through inotify.
-pub fn wake(store_path: &Path, topics: &[String]) {
+/// file that is named after each, and listeners see the deletion through inotify.
+pub fn notify(store_path: &Path, notifications: &[String]) {
+    if notifications.is_empty() {
+        return;
+    }
+    // The first listener creates the folder. If it is missing, nobody has ever listened.
     let notify_dir = notify_dir(store_path);
-    for chunk in topics.chunks(MAX_TOPICS_PER_FILE_NAME) {
-        // The first listener creates the folder. If it is missing, nobody has ever listened.
-        if !notify_dir.exists() {
-            continue;
-        }
-        let path = notify_dir.join(chunk.join(" "));
+    if !notify_dir.exists() {
+        return;
+    }
+    for notification in notifications {
+        let path = notify_dir.join(notification);
         if let Err(error) = create_and_delete(&path) {
-            // Another writer may have deleted the same file first, which wakes the same listeners.
-            tracing::debug!(%error, "another writer may have sent the same notification");
+            // Another thread may have deleted the same file first, which wakes the same listeners.
+            tracing::debug!(%error, "another thread may have sent the same notification");
         }
     }
 }
@@ -152,7 +157,7 @@ fn create_and_delete(path: &Path) -> std::io::Result<()> {
     std::fs::remove_file(path)
 }
 
-/// Spawns a thread that forwards the notifications from [`wake`] to `waiters`.
+/// Spawns a thread that forwards the notifications from [`notify`] to `waiters`.
 pub fn listen(store_path: &Path, waiters: Arc<Waiters>) -> Result<()> {
     let notify_dir = notify_dir(store_path);
     fs::create_private_dir(&notify_dir)?;
@@ -166,14 +171,14 @@ pub fn listen(store_path: &Path, waiters: Arc<Waiters>) -> Result<()> {
 /// Wakes the listeners for the topics in each deleted file's name, until reading an event fails.
 fn forward_notifications(watcher: DeletionWatcher, waiters: &Waiters) {
     let error = watcher.run(|file_name| match file_name {
-        Some(topics) => waiters.wake(topics),
+        Some(notification) => waiters.receive(notification),
         // A deletion that was missed may stand for any topic.
         None => waiters.wake_all(),
     });
     tracing::error!(%error, "cannot watch the store any more");
 }
 
-/// Returns the folder beside the store in which [`wake`] creates its files.
+/// Returns the folder beside the store in which [`notify`] creates its files.
 fn notify_dir(store_path: &Path) -> PathBuf {
     format!("{}-wake", fs::canonicalize_lenient(store_path).display()).into()
 }

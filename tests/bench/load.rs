@@ -1,12 +1,12 @@
 //! Measures one server under the load of many workers and streaming sessions.
 //!
-//! The workers and readers are threads of this process, which send the same requests as real ones.
+//! The workers and readers are threads of this process, which send the same ops as real ones.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
-use rig::{OpConnection, Server, numbers_after};
+use rig::{OpConnection, OpStream, Server, numbers_after};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -32,7 +32,8 @@ const STACK_BYTES: usize = 256 << 10;
 /// of the turn.
 const INITIAL_EVENT_COUNT: u64 = 2;
 /// The long polls that each worker keeps open: one for assignments and one for the release target.
-const LONG_POLLS: [fn(OpConnection, &Worker); 2] = [poll_assignments, poll_release_target];
+const LONG_POLLS: [fn(Client, &Worker); 2] = [poll_assignments, poll_release_target];
+const MAX_STREAMED_OP_BYTES: usize = 32_000;
 /// The soft limit on open files with which the server is started. It is too low for this load.
 const SERVER_OPEN_FILE_LIMIT: u64 = 1024;
 
@@ -63,6 +64,34 @@ struct Worker {
     token: String,
     /// The worker's id and generation, as the server has returned them.
     epoch: Value,
+}
+
+/// The connection of a worker, a manager or a reader.
+struct Client {
+    stream: OpStream,
+    url: String,
+    token: String,
+}
+
+impl Client {
+    fn open(url: &str, token: &str) -> Self {
+        Self {
+            stream: OpStream::open(url, token).unwrap(),
+            url: url.to_owned(),
+            token: token.to_owned(),
+        }
+    }
+
+    /// Runs an op on the stream, or as a request if it or its output is too large for that.
+    fn call(&mut self, name: &str, op: &str) -> std::io::Result<String> {
+        if op.len() <= MAX_STREAMED_OP_BYTES {
+            match self.stream.call(name, op) {
+                Err(error) if error.to_string().ends_with(" use-request ") => {}
+                result => return result,
+            }
+        }
+        OpConnection::open(&self.url, &self.token).send(name, op)
+    }
 }
 
 /// Runs the load benchmark on SQLite and on PostgreSQL.
@@ -103,7 +132,7 @@ fn measure_server(database_name: &str, mut server: Server, fleet: Fleet) -> [Tar
     thread::scope(|scope| {
         for worker in &workers {
             for long_poll in LONG_POLLS {
-                let connection = OpConnection::open(url, &worker.token);
+                let connection = Client::open(url, &worker.token);
                 open_long_polls.fetch_add(1, Ordering::Relaxed);
                 spawn(scope, move || {
                     long_poll(connection, worker);
@@ -165,8 +194,8 @@ fn stream_sessions(url: &str, owner_token: &str, workers: &[Worker], pace: Pace)
     let delays_ms: Vec<f64> = thread::scope(|scope| {
         let mut readers = Vec::new();
         for (index, (worker, lease)) in workers.iter().zip(&leases).enumerate() {
-            let write_connection = OpConnection::open(url, &worker.token);
-            let read_connection = OpConnection::open(url, owner_token);
+            let write_connection = Client::open(url, &worker.token);
+            let read_connection = Client::open(url, owner_token);
             // The sessions are staggered evenly over one interval.
             let first_due = start + pace.interval * index as u32 / workers.len() as u32;
             let session = &lease["session"];
@@ -203,11 +232,11 @@ fn register_worker(owner: &mut OpConnection, index: usize) -> Worker {
 }
 
 /// Long-polls for the worker's assignments until a request fails.
-fn poll_assignments(mut connection: OpConnection, worker: &Worker) {
+fn poll_assignments(mut connection: Client, worker: &Worker) {
     let mut known_digest = String::new();
     loop {
         let op = json!({"worker": worker.epoch, "known_digest": known_digest}).to_string();
-        let Ok(body) = connection.send("workers/poll", &op) else { return };
+        let Ok(body) = connection.call("workers/poll", &op) else { return };
         let response: Value = serde_json::from_str(&body).unwrap();
         known_digest = assignments_digest(&response["assignments"]);
     }
@@ -222,9 +251,9 @@ fn assignments_digest(assignments: &Value) -> String {
 }
 
 /// Long-polls for the release target, as a worker's manager does, until a request fails.
-fn poll_release_target(mut connection: OpConnection, _worker: &Worker) {
+fn poll_release_target(mut connection: Client, _worker: &Worker) {
     let op = json!({"known": null, "waits": true}).to_string();
-    while connection.send("release/await", &op).is_ok() {}
+    while connection.call("release/await", &op).is_ok() {}
 }
 
 /// Starts a session on `worker` and claims its first turn. Returns the lease on that turn.
@@ -251,7 +280,7 @@ fn start_and_claim_session(owner: &mut OpConnection, worker: &Worker) -> Value {
 /// Records the events, of which the first is due at `first_due`.
 ///
 /// Like a real worker, it sends the events that became due during one request as the next batch.
-fn write_events(mut connection: OpConnection, lease: &Value, first_due: Instant, pace: Pace) {
+fn write_events(mut connection: Client, lease: &Value, first_due: Instant, pace: Pace) {
     let Pace { interval, event_count: count } = pace;
     let output = "x".repeat(200);
     let event =
@@ -266,7 +295,7 @@ fn write_events(mut connection: OpConnection, lease: &Value, first_due: Instant,
         let due_count = count.min(elapsed_intervals + 1);
         let batch = vec![event.as_str(); (due_count - sent_count) as usize].join(",");
         let op = format!(r#"{{"lease":{lease},"offset":{sent_count},"events":[{batch}]}}"#);
-        connection.send("sessions/record", &op).unwrap();
+        connection.call("sessions/record", &op).unwrap();
         sent_count = due_count;
     }
 }
@@ -277,7 +306,7 @@ fn write_events(mut connection: OpConnection, lease: &Value, first_due: Instant,
 /// Like a real reader, it names the revision of the session that it has, and so is sent the session
 /// again only when that has changed.
 fn read_events(
-    mut connection: OpConnection,
+    mut connection: Client,
     session: &Value,
     first_due: Instant,
     pace: Pace,
@@ -290,7 +319,7 @@ fn read_events(
         let after = INITIAL_EVENT_COUNT + delays_ms.len() as u64;
         let cursor = format!(r#""after":{after},"known_revision":{known_revision}"#);
         let op = format!(r#"{{"session":{session},{cursor},"long_poll":true}}"#);
-        let response = connection.send("sessions/events", &op).unwrap();
+        let response = connection.call("sessions/events", &op).unwrap();
         if let Some(revision) = numbers_after(&response, r#""revision":"#).pop() {
             known_revision = revision.into();
         }

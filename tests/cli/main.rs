@@ -49,6 +49,7 @@ mod memory;
 mod memory_import;
 mod migration;
 mod notifications;
+mod op_streams;
 mod overlays;
 mod page_forms;
 mod page_library;

@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::dump::{execute_sql, with_store};
 
 const STORE: &str = "home/.cyborgy/store.db";
-const CURRENT_FORMAT: i64 = 8;
+const CURRENT_FORMAT: i64 = 9;
 
 /// Returns a world whose local store is the one that release 0.1.0 has made.
 fn world_with_released_store() -> World {

@@ -177,7 +177,7 @@ fn a_store_with_a_newer_format_is_refused() {
     assert_output!(world.run("cyborgy memory list"), @"
     exit status: 1
     --- stderr
-    error: [WORLD]/home/.cyborgy/store.db: the store has format 99, and this version of Cyborgy knows only format 8
+    error: [WORLD]/home/.cyborgy/store.db: the store has format 99, and this version of Cyborgy knows only format 9
     hint: upgrade Cyborgy
     ");
 }

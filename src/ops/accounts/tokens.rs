@@ -142,11 +142,15 @@ impl Op for CreateToken {
             // This fails if the role does not exist.
             roles::get(&mut db, role).await?;
         }
-        let is_name_taken = list_unexpired(&mut db, cx)
-            .await?
-            .iter()
-            .any(|token| token.kind == TokenKind::Created && token.name == name.as_str());
-        if is_name_taken {
+        let same_name = sqlx::query(
+            "SELECT digest FROM tokens
+             WHERE owner = $1 AND name = $2 AND kind = $3 AND (expires_at IS NULL OR expires_at > $4)",
+        )
+        .bind(cx.user)
+        .bind(name.as_str())
+        .bind(TokenKind::Created.name())
+        .bind(now_micros());
+        if same_name.fetch_optional(&mut *db).await?.is_some() {
             return Err(Error::conflict(format!("you have a token named `{name}`"))
                 .hint(format!("choose another name, or run `cyborgy tokens revoke {name}`")));
         }

@@ -1,6 +1,7 @@
 //! Reads a session's events page by page from a cursor, with optional long polling.
 //!
-//! A busy server batches the queries of many readers into a few SQL statements.
+//! A reader that keeps up is served from memory. The queries of the others are batched into a few SQL
+//! statements.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -21,7 +22,7 @@ use crate::model::ids::{LeaseKey, SessionId, WorkerId};
 use crate::model::session::{Session, StoredEvent};
 use crate::model::time::UnixMicros;
 use crate::ops::{Op, OpContext, worker_table};
-use crate::store::{BatchedQuery, Db, Store, bulk_query};
+use crate::store::{BatchedQuery, Db, RecentPage, Store, bulk_query};
 
 const MAX_PAGE_EVENTS: u64 = 500;
 const MAX_PAGE_BYTES: usize = 1024 * 1024;
@@ -87,40 +88,33 @@ pub struct SessionPage {
 impl Op for ReadEvents {
     const NAME: &'static str = "sessions/events";
     const ACCESS: AccessLevel = AccessLevel::Authenticated;
+    const IS_FREQUENT: bool = true;
     type Output = ReadEventsResponse;
 
     fn max_wait(&self) -> Duration {
         if self.long_poll { LONG_POLL_TIMEOUT } else { Duration::ZERO }
     }
 
-    async fn run(mut self, cx: &OpContext<'_>) -> Result<ReadEventsResponse> {
-        // Listening starts before the first read, so that no event in between is missed.
-        let mut listener =
-            if self.long_poll { Some(cx.store.listen(self.session.as_str()).await?) } else { None };
-        let mut deadline = Instant::now() + self.max_wait();
-        let lease_key = cx.lease_key(self.lease_key.as_ref()).cloned();
-        loop {
-            let query = EventQuery {
-                user: cx.user.to_owned(),
-                has_full_access: cx.has_full_access(),
-                request: Self { lease_key: lease_key.clone(), ..self.clone() },
-            };
-            let EventPage { response, lease_time_left } = cx.store.batched(query).await?;
-            if lease_time_left.is_zero() {
-                // Expiring the lease ends its turn and adds an event, so the page is read again.
-                expire_leases(cx).await?;
-                // A damaged session's lease cannot be expired, so this loop would never end. Asking
-                // for the whole session makes the next read fail with the damage.
-                self.known_revision = None;
-                continue;
-            }
+    fn prefers_stream(&self) -> bool {
+        self.long_poll
+    }
 
-            let Some(listener) = &mut listener else { return Ok(response) };
+    async fn run(self, cx: &OpContext<'_>) -> Result<ReadEventsResponse> {
+        if !self.long_poll {
+            return Ok(self.query_page(cx).await?.response);
+        }
+        // Listening starts before the first read, so that no event in between is missed.
+        let mut listener = cx.store.listen(self.session.as_str()).await?;
+        let mut deadline = Instant::now() + self.max_wait();
+        let mut has_waited = false;
+        loop {
+            let EventPage { response, valid_for } = self.read_page(cx, has_waited).await?;
             let poll_time_left = deadline.saturating_duration_since(Instant::now());
             if !response.entries.is_empty() || poll_time_left.is_zero() {
                 return Ok(response);
             }
-            let can_wait_again = listener.wait(poll_time_left.min(lease_time_left)).await;
+            let can_wait_again = listener.wait(poll_time_left.min(valid_for)).await;
+            has_waited = true;
             if !can_wait_again {
                 // The store has closed its listeners, so the next read is the last.
                 deadline = Instant::now();
@@ -140,6 +134,65 @@ impl ReadEvents {
             max_bytes: None,
             lease_key: None,
             known_revision: None,
+        }
+    }
+
+    /// Reads a long poll's page, from memory if that can be trusted.
+    async fn read_page(&self, cx: &OpContext<'_>, has_waited: bool) -> Result<EventPage> {
+        if let Some(page) = self.recent_page(cx) {
+            // What has ended a wait may be a change by another process, which only a query shows.
+            let may_lack_events = has_waited && page.response.entries.is_empty();
+            if !may_lack_events {
+                return Ok(page);
+            }
+        }
+        // Boxing keeps this future small, as thousands of them may be waiting.
+        Box::pin(self.query_page(cx)).await
+    }
+
+    /// Returns the page from this process's memory, if the reader is following the session closely.
+    fn recent_page(&self, cx: &OpContext<'_>) -> Option<EventPage> {
+        if !cx.has_full_access() || self.before.is_some() || self.max_bytes.is_some() {
+            return None;
+        }
+        let RecentPage { events, event_count, expires_at } = cx.store.recent_events.page(
+            cx.user,
+            &self.session,
+            self.known_revision?,
+            self.after,
+        )?;
+        let response = ReadEventsResponse {
+            entries: events,
+            event_count,
+            session: None,
+            has_live_worker: true,
+        };
+        Some(EventPage {
+            response,
+            valid_for: expires_at.saturating_duration_since(Instant::now()),
+        })
+    }
+
+    /// Reads the page from the database. If the session's lease has expired, ends that turn first.
+    async fn query_page(&self, cx: &OpContext<'_>) -> Result<EventPage> {
+        let lease_key = cx.lease_key(self.lease_key.as_ref()).cloned();
+        let mut request = Self { lease_key, ..self.clone() };
+        loop {
+            let query = EventQuery {
+                user: cx.user.to_owned(),
+                has_full_access: cx.has_full_access(),
+                request: request.clone(),
+            };
+            let page = cx.store.batched(query).await?;
+            let has_lease_expired = page.valid_for.is_zero();
+            if !has_lease_expired {
+                return Ok(page);
+            }
+            // Expiring the lease ends its turn and adds an event, so the page is read again.
+            expire_leases(cx).await?;
+            // A damaged session's lease cannot be expired, so this loop would never end. Asking
+            // for the whole session makes the next read fail with the damage.
+            request.known_revision = None;
         }
     }
 
@@ -194,9 +247,9 @@ struct EventQuery {
 /// The result of an [`EventQuery`].
 struct EventPage {
     response: ReadEventsResponse,
-    /// The time until the session's lease expires, or [`Duration::MAX`] if there is nothing to
-    /// expire.
-    lease_time_left: Duration,
+    /// The time after which the page has to be read again even without a notification, as when the
+    /// session's lease expires.
+    valid_for: Duration,
 }
 
 /// The events that one query of a batch needs.
@@ -216,6 +269,8 @@ struct EventSize {
 }
 
 impl BatchedQuery for EventQuery {
+    // Each page may take a megabyte.
+    const MAX_BATCH_SIZE: usize = 128;
     type Output = EventPage;
 
     /// Reads a page for each query. This needs no transaction, because an event never changes once
@@ -311,7 +366,7 @@ impl EventQuery {
             session: None,
             has_live_worker: header.lease_expires_at.is_some(),
         };
-        let lease_time_left = match header.due_at {
+        let valid_for = match header.due_at {
             Some(expires_at) => expires_at.saturating_duration_since(now),
             None => Duration::MAX,
         };
@@ -327,7 +382,7 @@ impl EventQuery {
             response.has_live_worker =
                 worker_table::is_live(db, &self.user, worker_id, now).await?;
         }
-        Ok(EventPage { response, lease_time_left })
+        Ok(EventPage { response, valid_for })
     }
 }
 

@@ -37,7 +37,7 @@ async fn expire_lease(cx: &OpContext<'_>, session_id: &SessionId) -> Result<()> 
     // other leases from expiring.
     let Ok(row) = rows.get(cx.user, session_id) else { return Ok(()) };
     let now = cx.store.now_micros(&mut db).await?;
-    let txn = SessionTxn::from_row(&mut db, cx.store, row, now, None).await?;
+    let txn = SessionTxn::from_row(&mut db, cx.store, cx.user, row, now, None).await?;
     txn.commit(db, cx.store).await?;
     Ok(())
 }

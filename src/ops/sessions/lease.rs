@@ -125,7 +125,8 @@ impl Op for OpenSession {
                 // must have been killed.
                 turns.revoke_lease();
                 let now = cx.store.now_micros(&mut db).await?;
-                SessionTxn::from_row(&mut db, cx.store, (session, turns), now, None).await?
+                SessionTxn::from_row(&mut db, cx.store, cx.user, (session, turns), now, None)
+                    .await?
             }
             Some(_) | None => self.create_session(&mut db, cx, id).await?,
         };

@@ -6,6 +6,8 @@
 //!
 //! A busy server commits the events of many sessions in one transaction.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::table::SessionRows;
@@ -31,6 +33,7 @@ pub struct RecordEvents {
 impl Op for RecordEvents {
     const NAME: &'static str = "sessions/record";
     const ACCESS: AccessLevel = AccessLevel::Authenticated;
+    const IS_FREQUENT: bool = true;
     type Output = bool;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<bool> {
@@ -81,7 +84,8 @@ impl BatchedQuery for EventWrite {
 
         // There is one `SessionTxn` for each session, and all of them share the one database
         // transaction `db`. There is one outcome for each write, in order.
-        let mut txns: Vec<SessionTxn> = Vec::new();
+        let mut txns: Vec<SessionTxn> = Vec::with_capacity(writes.len());
+        let mut txn_indexes = HashMap::new();
         let mut outcomes = Vec::new();
         for Self { user, request } in writes {
             let session_id = &request.lease.session;
@@ -95,14 +99,11 @@ impl BatchedQuery for EventWrite {
             // A retry can land in the same batch as the original request, and has to see the
             // original's changes. So each session is opened only once, and `row` is unused if the
             // session is already open.
-            let index = match txns.iter().position(|txn| txn.session.id == *session_id) {
-                Some(index) => index,
-                None => {
-                    let lease_key = Some(&request.lease.key);
-                    txns.push(SessionTxn::from_row(&mut db, store, row, now, lease_key).await?);
-                    txns.len() - 1
-                }
-            };
+            let index = *txn_indexes.entry(session_id).or_insert(txns.len());
+            if index == txns.len() {
+                let lease_key = Some(&request.lease.key);
+                txns.push(SessionTxn::from_row(&mut db, store, user, row, now, lease_key).await?);
+            }
             outcomes.push(request.apply(&mut txns[index]));
         }
         let extra_wake_topics = Vec::new();

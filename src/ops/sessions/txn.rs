@@ -16,7 +16,9 @@ use crate::model::approval::Reply;
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::ids::{LeaseKey, SessionId, TurnId, WorkerId};
 use crate::model::mask::Secrets;
-use crate::model::session::{Lease, Session, SessionKind, SessionSettings, SessionStatus};
+use crate::model::session::{
+    Lease, Session, SessionKind, SessionSettings, SessionStatus, StoredEvent,
+};
 use crate::model::time::UnixMicros;
 use crate::model::turns::TurnQueue;
 use crate::ops::OpContext;
@@ -28,12 +30,13 @@ use crate::store::{Db, Store, Transaction, bulk_query, decode_json};
 pub struct SessionTxn {
     /// The time at which the session was opened, by the store's clock.
     pub now: UnixMicros,
+    owner: String,
     pub session: Session,
     pub turns: TurnQueue,
     /// The topics whose listeners are woken after the commit. The commit itself adds the topics of
     /// the session and its worker, if something has changed for them.
     pub wake_topics: Vec<String>,
-    unsaved_events: Vec<UnsavedEvent>,
+    unsaved_events: Vec<StoredEvent>,
     /// The turns that have ended, and whose stored prompts ([`QueuedTask`]) have not been cleared
     /// yet.
     ended_turns: Vec<u32>,
@@ -43,13 +46,6 @@ pub struct SessionTxn {
     initial_worker_id: Option<WorkerId>,
     /// The session as it was read, so that only what has changed is written.
     snapshot: Snapshot,
-}
-
-/// An event that has its number, but has not been written to the store.
-struct UnsavedEvent {
-    number: u64,
-    turn: u32,
-    json: String,
 }
 
 /// The JSON in the `task` column of a turn that has not ended.
@@ -69,7 +65,7 @@ impl SessionTxn {
     pub async fn open(db: &mut Db, cx: &OpContext<'_>, id: &SessionId) -> Result<Self> {
         let row = table::get(db, cx.user, id).await?;
         let now = cx.store.now_micros(db).await?;
-        Self::from_row(db, cx.store, row, now, None).await
+        Self::from_row(db, cx.store, cx.user, row, now, None).await
     }
 
     /// Opens a session as [`Self::open`] does, but only for a caller with full access, the holder of
@@ -83,7 +79,7 @@ impl SessionTxn {
         let row = table::get(db, cx.user, id).await?;
         let now = cx.store.now_micros(db).await?;
         let lease_key = cx.lease_key(lease_key);
-        let txn = Self::from_row(db, cx.store, row, now, lease_key).await?;
+        let txn = Self::from_row(db, cx.store, cx.user, row, now, lease_key).await?;
         let holds_lease = lease_key.is_some_and(|key| txn.turns.is_leased_with(key));
         if !cx.has_full_access() && !holds_lease {
             return Err(table::not_found_error(id.as_str()));
@@ -96,6 +92,7 @@ impl SessionTxn {
     pub async fn from_row(
         db: &mut Db,
         store: &Store,
+        owner: &str,
         (session, turns): (Session, TurnQueue),
         now: UnixMicros,
         callers_lease_key: Option<&LeaseKey>,
@@ -105,6 +102,7 @@ impl SessionTxn {
         let snapshot = Snapshot::take(&session, &turns)?;
         let mut txn = Self {
             now,
+            owner: owner.to_owned(),
             session,
             turns,
             wake_topics: Vec::new(),
@@ -170,10 +168,8 @@ impl SessionTxn {
     pub async fn end_warm_agent(&mut self, db: &mut Db) -> Result<()> {
         let Some(worker_id) = &self.initial_worker_id else { return Ok(()) };
         let id = &self.session.id;
-        let query = sqlx::query_scalar("SELECT owner FROM sessions WHERE id = $1").bind(id);
-        let owner: String = query.fetch_one(&mut *db).await?;
         let task = MaintenanceTask::EndAgent;
-        maintenance_table::request(db, &owner, id, worker_id, &task, self.now).await?;
+        maintenance_table::request(db, &self.owner, id, worker_id, &task, self.now).await?;
         self.wake_topics.push(worker_id.to_string());
         Ok(())
     }
@@ -203,7 +199,7 @@ impl SessionTxn {
         if !was_inserted {
             return Err(Error::conflict("a session has this id already"));
         }
-        Self::from_row(db, cx.store, (session, turns), now, None).await
+        Self::from_row(db, cx.store, cx.user, (session, turns), now, None).await
     }
 
     /// Renews a lease for a write of `event_count` events. `offset` is the number of events that
@@ -423,7 +419,18 @@ impl SessionTxn {
         insert_events(&mut db, txns).await?;
         let changes = txns.iter_mut().map(|txn| (&txn.snapshot, &mut txn.session, &txn.turns));
         table::update_all(&mut db, changes.collect()).await?;
-        store.commit_and_wake(db, &wake_topics).await
+        let publish = || txns.iter_mut().for_each(|txn| txn.publish_events(store));
+        store.commit_publish_and_wake(db, &wake_topics, publish).await
+    }
+
+    /// Hands the events that have been committed to the readers in this process.
+    fn publish_events(&mut self, store: &Store) {
+        let events = std::mem::take(&mut self.unsaved_events);
+        if self.turns.is_leased() {
+            store.recent_events.add(&self.owner, &self.session, events);
+        } else {
+            store.recent_events.remove(&self.session.id);
+        }
     }
 
     /// Recomputes the fields of the session that follow from its turn queue and its new events.
@@ -459,8 +466,12 @@ impl SessionTxn {
     /// Applies an event to the session, gives it the next number, and keeps it for the commit.
     pub(super) fn append_event(&mut self, turn: u32, event: &Event) -> Result<()> {
         self.session.apply_event(event);
-        let json = serde_json::to_string(event)?;
-        self.unsaved_events.push(UnsavedEvent { number: self.session.event_count, turn, json });
+        self.unsaved_events.push(StoredEvent {
+            number: self.session.event_count,
+            turn,
+            time: self.now.to_timestamp()?,
+            event: event.clone(),
+        });
         Ok(())
     }
 
@@ -499,16 +510,18 @@ impl SessionTxn {
 async fn insert_events(db: &mut Db, txns: &[SessionTxn]) -> Result<()> {
     let mut events = Vec::new();
     for txn in txns {
-        events.extend(txn.unsaved_events.iter().map(|event| (txn, event)));
+        for stored in &txn.unsaved_events {
+            events.push((txn, stored, serde_json::to_string(&stored.event)?));
+        }
     }
     let sql = "INSERT INTO events (session, time, number, turn, event) VALUES (?, ?, ?, ?, ?)";
-    bulk_query(db, sql, &events, |query, (txn, event)| {
+    bulk_query(db, sql, &events, |query, (txn, event, json)| {
         query
             .bind(&txn.session.id)
             .bind(txn.now)
             .bind(event.number as i64)
             .bind(i64::from(event.turn))
-            .bind(&event.json)
+            .bind(json)
     })
     .await?;
     Ok(())

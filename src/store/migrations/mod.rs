@@ -15,7 +15,7 @@ use super::{Db, Dialect};
 use crate::error::{Error, Result};
 
 /// The format to which this release migrates a store, which is the version of its last migration.
-pub const STORE_FORMAT: usize = 8;
+pub const STORE_FORMAT: usize = 9;
 
 /// All migrations in order, starting at version 1. Never change a migration that has been released;
 /// add another instead.
@@ -38,6 +38,7 @@ const MIGRATIONS: [&[Step]; STORE_FORMAT] = [
         Step::Sql(include_str!("008-compact-index.sql")),
         Step::Rust(|db| Box::pin(postings::fill(db))),
     ],
+    &[Step::Sql(include_str!("009-token-names.sql"))],
 ];
 
 /// The statement that creates the table that lists the applied migrations.

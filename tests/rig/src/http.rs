@@ -4,6 +4,7 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::ops::Range;
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use serde_json::Value;
@@ -31,11 +32,10 @@ pub fn send(method: &str, url: &str, headers: &[(&str, &str)], body: &str) -> Ht
     let request = format!("{method} /{path} HTTP/1.0\r\n{header_lines}\r\n{body}");
 
     let mut stream = TcpStream::connect(host).unwrap();
-    stream.write_all(request.as_bytes()).unwrap();
-
-    let mut response = String::new();
     // A server that rejects a request without reading its body may reset the connection after it
-    // has responded, so a read error is not a failure.
+    // has responded, so an error in writing or reading is not a failure.
+    let _ = stream.write_all(request.as_bytes());
+    let mut response = String::new();
     let _ = stream.read_to_string(&mut response);
     let (head, body) = response.split_once("\r\n\r\n").unwrap();
     HttpResponse {
@@ -96,16 +96,17 @@ pub fn proxy(servers: &[&str], extra_headers: &str) -> String {
 
 /// Starts a [`proxy`] that loses some responses, and returns its URL.
 ///
-/// `should_drop_response` is called once for each request. If it returns true, the server still
-/// handles the request, but the client's connection is closed without a response.
+/// `should_drop_response` is called for each response, also on a stream. If it returns true, the
+/// server has handled the request, but the client's connection is closed without the response.
 pub fn lossy_proxy(
     servers: &[&str],
     extra_headers: &str,
-    mut should_drop_response: impl FnMut() -> bool + Send + 'static,
+    should_drop_response: impl FnMut() -> bool + Send + 'static,
 ) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let proxy_url = format!("http://{}", listener.local_addr().unwrap());
     let extra_headers = extra_headers.to_owned();
+    let should_drop_response = Arc::new(Mutex::new(should_drop_response));
     let mut addresses: Vec<_> =
         servers.iter().map(|url| url.trim_start_matches("http://").to_owned()).collect();
 
@@ -123,8 +124,10 @@ pub fn lossy_proxy(
             let _ = client.set_nodelay(true);
 
             thread::spawn(move || forward_request(from_client, to_server, &extra_headers));
-            let is_dropped = should_drop_response();
-            thread::spawn(move || forward_response(server, client, is_dropped));
+            let should_drop_response = should_drop_response.clone();
+            thread::spawn(move || {
+                forward_responses(server, client, || should_drop_response.lock().unwrap()())
+            });
         }
     });
     proxy_url
@@ -132,8 +135,8 @@ pub fn lossy_proxy(
 
 /// Copies a request to the server, with `extra_headers` inserted after the request line.
 ///
-/// It also adds `Connection: close`, so that the client's next request needs a new connection and
-/// can go to another server.
+/// Unless the request opens a stream, it also adds `Connection: close`, so that the client's next
+/// request needs a new connection and can go to another server.
 fn forward_request(
     client: TcpStream,
     mut server: TcpStream,
@@ -142,18 +145,30 @@ fn forward_request(
     let mut request = BufReader::new(client);
     let mut request_line = String::new();
     request.read_line(&mut request_line)?;
-    server.write_all(format!("{request_line}Connection: close\r\n{extra_headers}").as_bytes())?;
-    io::copy(&mut request, &mut server)
+    let opens_stream = request_line.starts_with("GET /api/stream ");
+    let close_header = if opens_stream { "" } else { "Connection: close\r\n" };
+    server.write_all(format!("{request_line}{close_header}{extra_headers}").as_bytes())?;
+    let result = io::copy(&mut request, &mut server);
+    if opens_stream {
+        server.shutdown(Shutdown::Both)?;
+    }
+    result
 }
 
-/// Copies the server's response to the client, or discards it if `is_dropped`. Then closes the
+/// Copies what the server sends to the client, until it ends or `should_drop` says so. Then closes the
 /// client's connection.
-fn forward_response(
-    mut server: TcpStream,
+fn forward_responses(
+    server: TcpStream,
     mut client: TcpStream,
-    is_dropped: bool,
+    mut should_drop: impl FnMut() -> bool,
 ) -> io::Result<()> {
-    let destination: &mut dyn Write = if is_dropped { &mut io::sink() } else { &mut client };
-    let _ = io::copy(&mut server, destination);
+    let mut server = BufReader::new(server);
+    while let Ok(chunk) = server.fill_buf() {
+        if chunk.is_empty() || should_drop() || client.write_all(chunk).is_err() {
+            break;
+        }
+        let length = chunk.len();
+        server.consume(length);
+    }
     client.shutdown(Shutdown::Both)
 }

@@ -11,6 +11,7 @@ mod mock_http;
 mod model;
 mod model_apis;
 mod op_connection;
+mod op_stream;
 mod pipeline_agent;
 mod real_agents;
 mod run;
@@ -28,9 +29,12 @@ pub use self::mcp::McpClient;
 pub use self::mock_http::MockHttpServer;
 pub use self::model::{MockModel, ModelReply};
 pub use self::op_connection::{OpConnection, numbers_after};
+pub use self::op_stream::OpStream;
 pub use self::pipeline_agent::{USAGE_LIMIT_SCRIPT, default_stages_script};
 pub use self::run::{RunExt, RunOutput, eventually};
-pub use self::server::{PASSWORD, Server, WebSession, crash_postgres, new_database};
+pub use self::server::{
+    PASSWORD, Server, WebSession, crash_postgres, new_database, signal_postgres,
+};
 pub use self::terminal::Terminal;
 pub use self::tunnel::Tunnel;
 pub use self::verifier::MockVerifier;

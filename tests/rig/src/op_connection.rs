@@ -1,5 +1,4 @@
-//! Sends many ops over one keep-alive HTTP connection, as a worker does. The client does very
-//! little work for each op, so that a benchmark measures the server.
+//! Sends many ops over one keep-alive HTTP connection.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;

@@ -210,6 +210,18 @@ pub fn crash_postgres() {
     Command::new("/bin/bash").arg(script).current_dir("/").run().assert_success();
 }
 
+/// Sends a signal to the test PostgreSQL's main process, and then to all its other processes.
+pub fn signal_postgres(name: &str) {
+    let pid_file = std::env::var("CYBORGY_TEST_POSTGRES").unwrap() + "/data/postmaster.pid";
+    let pid_file = std::fs::read_to_string(pid_file).unwrap();
+    let pid = pid_file.lines().next().unwrap();
+    // A child may exit before it gets its signal.
+    let script = format!(
+        "kill -{name} {pid} && {{ kill -{name} $(cat /proc/{pid}/task/{pid}/children) || true; }}"
+    );
+    Command::new("/bin/sh").args(["-c", &script]).run().assert_success();
+}
+
 /// Starts the servers that `$CYBORGY_TEST_BACKEND` selects, and returns them with the URL for
 /// clients to use. Returns `None` if the variable is not set.
 ///

@@ -306,8 +306,7 @@ impl<'a> EventReader<'a> {
         Self { client, ui, request, session: None, last_warning: None }
     }
 
-    /// Returns the next page of events. The first call returns at once, and later calls long-poll
-    /// for new events.
+    /// Returns the next page of events. Once the reader has them all, it long-polls for new ones.
     ///
     /// This is cancel-safe: no event is lost if the future is dropped.
     async fn next_page(&mut self) -> Result<SessionPage> {
@@ -326,7 +325,7 @@ impl<'a> EventReader<'a> {
         }
 
         let poll_was_empty = self.request.long_poll && page.entries.is_empty();
-        self.request.long_poll = true;
+        self.request.long_poll = self.request.after == event_count;
         self.warn_if_turn_is_delayed(&page, poll_was_empty);
         Ok(page)
     }

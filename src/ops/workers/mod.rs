@@ -3,41 +3,34 @@
 //! A worker is private to its owner. Each registration of a worker has a higher generation than the
 //! one before, and fences it: the older one can no longer claim turns or receive assignments.
 //!
-//! The heartbeat here is a worker's poll, which keeps the worker live for the length of one lease.
-//! A lease is the worker's expiring right to run a turn, and is renewed separately.
-//!
 //! In the `workers` table, the `place` column holds a [`WorkerInfo`] as JSON, and the `facts`
 //! column holds [`Capabilities`] as JSON.
+
+mod poll;
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
 
+use self::poll::busy_sessions;
+pub use self::poll::{
+    PollAssignments, PollResponse, ReplacementWorker, WorkerAssignments, assignments_digest,
+};
 pub use super::sessions::assignment::Assignment;
-use super::sessions::assignment::current_assignment;
-use super::sessions::expiry::expire_leases;
 use super::sessions::txn::SessionTxn;
-use super::sessions::{MaintenanceJob, maintenance_table, table};
 pub use super::worker_table::WorkerEpoch;
 use super::{Op, OpContext, worker_table};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
-use crate::model::ids::{InstanceId, WorkerId};
-use crate::model::session::Session;
-use crate::model::time::{UnixMicros, duration_from_micros, duration_to_micros};
-use crate::model::turns::TurnQueue;
+use crate::model::ids::InstanceId;
+use crate::model::limits;
+use crate::model::time::{UnixMicros, duration_to_micros};
 use crate::model::worker::{Capabilities, Worker, WorkerInfo};
-use crate::model::{limits, text};
-use crate::store::{BatchedQuery, Db, Store, bulk_query, decode_json};
+use crate::store::Db;
 
 /// The lease lengths that a worker may ask for. A length outside this range is clamped to it.
 pub const LEASE_SECONDS_RANGE: RangeInclusive<u64> = 2..=600;
-const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(20);
-/// The minimum number of polls in the length of one lease. Polls are what keeps a worker live, so
-/// each has to return well before the lease runs out.
-const MIN_POLLS_PER_LEASE: u32 = 3;
 
 /// Registers a worker. This fences the worker's previous registration, and interrupts the turns
 /// that it was running.
@@ -70,13 +63,6 @@ pub struct RestartInfo {
     pub generation: Option<u64>,
 }
 
-/// The newer registration that has replaced a worker.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ReplacementWorker {
-    pub name: String,
-    pub generation: u64,
-}
-
 impl Op for RegisterWorker {
     const NAME: &'static str = "workers/register";
     const ACCESS: AccessLevel = AccessLevel::Account;
@@ -97,7 +83,10 @@ impl Op for RegisterWorker {
         let mut txns = Vec::new();
         for (session, mut turns) in busy_sessions(&mut db, cx, &id).await? {
             turns.revoke_lease();
-            txns.push(SessionTxn::from_row(&mut db, cx.store, (session, turns), now, None).await?);
+            txns.push(
+                SessionTxn::from_row(&mut db, cx.store, cx.user, (session, turns), now, None)
+                    .await?,
+            );
         }
         // Waking the worker's topic tells a poll of the previous registration that it is fenced.
         SessionTxn::commit_all(&mut txns, db, cx.store, vec![id.to_string()]).await?;
@@ -221,115 +210,6 @@ impl Op for MarkWorkerOffline {
     }
 }
 
-/// Waits until a worker's assignments differ from those that it already has, or until the poll
-/// times out. The request also serves as the heartbeat that keeps the worker live.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct PollAssignments {
-    pub worker: WorkerEpoch,
-    /// The [`assignments_digest`] of the assignments that the worker already has.
-    pub known_digest: String,
-}
-
-/// All that a worker has to do.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct WorkerAssignments {
-    pub turns: Vec<Assignment>,
-    pub maintenance: Vec<MaintenanceJob>,
-}
-
-/// The result of [`PollAssignments`].
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum PollResponse {
-    /// All of the worker's assignments. Sending only the changes would lose them whenever a
-    /// response is lost.
-    Assignments(WorkerAssignments),
-    /// A newer registration has replaced this one.
-    Fenced(ReplacementWorker),
-    /// The store has no such registration, for example because it was restored from a backup.
-    Unknown,
-}
-
-impl Op for PollAssignments {
-    const NAME: &'static str = "workers/poll";
-    const ACCESS: AccessLevel = AccessLevel::Account;
-    type Output = PollResponse;
-
-    fn max_wait(&self) -> Duration {
-        LONG_POLL_TIMEOUT
-    }
-
-    async fn run(self, cx: &OpContext<'_>) -> Result<PollResponse> {
-        let started = Instant::now();
-        let worker_id = &self.worker.id;
-        let mut listener = cx.store.listen(worker_id.as_str()).await?;
-        expire_leases(cx).await?;
-
-        let mut is_first_pass = true;
-        loop {
-            let mut db = cx.store.read().await?;
-            let row: Option<(i64, i64, UnixMicros, String)> = sqlx::query_as(
-                "SELECT generation, lease, live_until, place FROM workers
-                 WHERE owner = $1 AND id = $2",
-            )
-            .bind(cx.user)
-            .bind(worker_id)
-            .fetch_optional(&mut *db)
-            .await?;
-            let Some((stored_generation, lease_micros, live_until, info_json)) = row else {
-                return Ok(PollResponse::Unknown);
-            };
-            let lease_length = duration_from_micros(lease_micros);
-            if self.worker.generation > stored_generation as u64 {
-                return Ok(PollResponse::Unknown);
-            }
-            if self.worker.generation < stored_generation as u64 {
-                let replacement = ReplacementWorker::from_columns(stored_generation, &info_json)?;
-                return Ok(PollResponse::Fenced(replacement));
-            }
-            let now = cx.store.now_micros(&mut db).await?;
-            let assignments = WorkerAssignments {
-                turns: list_assignments(&mut db, cx, worker_id).await?,
-                maintenance: maintenance_table::list_for_worker(&mut db, cx.user, worker_id, now)
-                    .await?,
-            };
-            drop(db);
-
-            // Only the arrival of a request shows that the worker is alive. On a later pass, the
-            // worker may have died while its request was waiting.
-            if is_first_pass && should_record_heartbeat(live_until, lease_length, now) {
-                let heartbeat =
-                    Heartbeat { owner: cx.user.to_owned(), worker: self.worker.clone(), time: now };
-                cx.store.batched(heartbeat).await?;
-            }
-            is_first_pass = false;
-
-            if assignments_digest(&assignments)? != self.known_digest {
-                return Ok(PollResponse::Assignments(assignments));
-            }
-            let max_poll_time = lease_length / MIN_POLLS_PER_LEASE;
-            let deadline = started + LONG_POLL_TIMEOUT.min(max_poll_time);
-            let was_woken = listener.wait_with_jitter(deadline).await;
-            if !was_woken {
-                // The assignments are not read again. If a wake-up was lost, the worker's next
-                // request finds the change.
-                return Ok(PollResponse::Assignments(assignments));
-            }
-        }
-    }
-}
-
-/// Returns whether more than a quarter of a lease has passed since the worker was last recorded as
-/// live. Until then, a poll needs no write.
-fn should_record_heartbeat(
-    live_until: UnixMicros,
-    lease_length: Duration,
-    now: UnixMicros,
-) -> bool {
-    let time_left = live_until.saturating_duration_since(now);
-    time_left < lease_length * 3 / 4
-}
-
 /// Takes a worker that is not running off the list. It is listed again if it is started again.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RemoveWorker {
@@ -380,86 +260,9 @@ impl Op for ListWorkers {
     }
 }
 
-/// Returns a digest of the assignments, with which a worker says which ones it already has.
-pub fn assignments_digest(assignments: &WorkerAssignments) -> Result<String> {
-    let json = serde_json::to_string(assignments)?;
-    Ok(text::short_digest([json]))
-}
-
-/// Returns a worker's assignments: first the running turns, then the queued turns, starting with
-/// the one that has waited longest.
-async fn list_assignments(
-    db: &mut Db,
-    cx: &OpContext<'_>,
-    worker_id: &WorkerId,
-) -> Result<Vec<Assignment>> {
-    let mut sessions = busy_sessions(db, cx, worker_id).await?;
-    sessions.sort_by_key(|(session, turns)| {
-        // `None` sorts before `Some`, which puts the running turns first.
-        let queued_since = if turns.is_leased() { None } else { Some(session.updated_at) };
-        (queued_since, session.id.clone())
-    });
-    let assignments = sessions
-        .iter()
-        .filter_map(|(session, turns)| current_assignment(session, turns))
-        .map(|(_worker_id, assignment)| assignment)
-        .collect();
-    Ok(assignments)
-}
-
-/// Returns the sessions that have a running or queued turn on this worker.
-async fn busy_sessions(
-    db: &mut Db,
-    cx: &OpContext<'_>,
-    worker_id: &WorkerId,
-) -> Result<Vec<(Session, TurnQueue)>> {
-    let sql = "SELECT id FROM sessions WHERE owner = $1 AND busy_worker = $2";
-    let ids = sqlx::query_scalar(sql).bind(cx.user).bind(worker_id).fetch_all(&mut *db).await?;
-    let rows = table::get_many(db, cx.user, &ids).await?;
-    // A damaged session is skipped, so that it does not keep the worker from running the others.
-    Ok(rows.into_iter().flatten().collect())
-}
-
 /// Returns the capabilities as JSON. Fails if the JSON is too large to store.
 fn serialize_capabilities(capabilities: &Capabilities) -> Result<String> {
     let json = serde_json::to_string(capabilities)?;
     limits::CONFIG_FILE_BYTES.check(json.len())?;
     Ok(json)
-}
-
-impl ReplacementWorker {
-    fn from_columns(generation: i64, info_json: &str) -> Result<Self> {
-        let info: WorkerInfo = decode_json(info_json, "a worker's description")?;
-        Ok(Self { name: info.name, generation: generation as u64 })
-    }
-}
-
-/// A write that records that a worker is alive. Heartbeats are batched, because after an outage a
-/// whole fleet of workers sends them at once.
-struct Heartbeat {
-    owner: String,
-    worker: WorkerEpoch,
-    /// When the worker was seen, by the store's clock.
-    time: UnixMicros,
-}
-
-impl BatchedQuery for Heartbeat {
-    type Output = ();
-
-    async fn run_batch(store: &Store, heartbeats: &[Self]) -> Result<Vec<Result<()>>> {
-        // `MarkWorkerOffline` sets `live_until` to 0. The last condition keeps a poll that was
-        // already under way from making that worker live again.
-        let sql = "WITH heartbeat (owner, id, generation, time) AS (VALUES (?, ?, ?, ?))
-                   UPDATE workers AS worker SET seen_at = time, live_until = time + lease
-                   FROM heartbeat
-                   WHERE worker.owner = heartbeat.owner AND worker.id = heartbeat.id
-                       AND worker.generation = heartbeat.generation AND live_until > 0";
-        let mut db = store.write().await?;
-        bulk_query(&mut db, sql, heartbeats, |query, Self { owner, worker, time }| {
-            query.bind(owner).bind(&worker.id).bind(worker.generation as i64).bind(time)
-        })
-        .await?;
-        db.commit().await?;
-        Ok(vec![Ok(()); heartbeats.len()])
-    }
 }
