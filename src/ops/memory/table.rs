@@ -290,6 +290,19 @@ async fn list_for_owner(
 
 /// Inserts memories in bulk, and adds those that are not forgotten to the search index.
 pub async fn insert(db: &mut Db, cx: &OpContext<'_>, memories: &[Memory]) -> Result<()> {
+    let mut pending_documents = Vec::new();
+    for scope in ALL_SCOPES {
+        let documents: Vec<_> = memories
+            .iter()
+            .filter(|memory| memory.scope == scope && memory.forgotten_at.is_none())
+            .map(|memory| (memory.id.to_string(), searchable_text(memory)))
+            .collect();
+        if !documents.is_empty() {
+            let partition = search_partition(cx.user, workspace_for_scope(cx, scope));
+            pending_documents.push(search::begin_add(db, partition, documents).await?);
+        }
+    }
+
     let sql = "INSERT INTO memories (id, owner, workspace, text, digest, tags, pinned, agent,
                created_at, forgotten_at, replaced_by, source)
                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
@@ -310,14 +323,8 @@ pub async fn insert(db: &mut Db, cx: &OpContext<'_>, memories: &[Memory]) -> Res
     })
     .await?;
 
-    for scope in ALL_SCOPES {
-        let documents = memories
-            .iter()
-            .filter(|memory| memory.scope == scope && memory.forgotten_at.is_none())
-            .map(|memory| (memory.id.to_string(), searchable_text(memory)))
-            .collect();
-        let partition = search_partition(cx.user, workspace_for_scope(cx, scope));
-        search::add(db, partition, documents).await?;
+    for pending in pending_documents {
+        pending.finish(db).await?;
     }
     Ok(())
 }

@@ -10,62 +10,98 @@
 
 use foldhash::HashMap;
 use sqlx::AssertSqlSafe;
+use tokio::task::JoinHandle;
 
 use super::partition::Partition;
 use super::postings::Posting;
 use super::vectors;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::tokenizer::CachingTokenizer;
 use crate::store::{Db, bulk_query};
 
+const USUAL_POSTING_BYTES: usize = 4;
+
 /// Indexes documents that are not in `partition` yet. Each is given as its id and its text.
 pub async fn add(db: &mut Db, partition: Partition, texts: Vec<(String, String)>) -> Result<()> {
-    let mut tokenizer = CachingTokenizer::new(|term, terms| terms.push_str(term));
-    let mut documents = Vec::with_capacity(texts.len());
-    for (id, text) in texts {
-        let mut terms = tokenizer.terms_of(&text);
-        // The last term has no space after it.
-        terms.pop();
-        documents.push((id, terms));
-    }
-    add_tokenized(db, partition, documents).await
+    begin_add(db, partition, texts).await?.finish(db).await
 }
 
-/// Indexes documents, each given as its id and its space-separated terms.
-async fn add_tokenized(
+/// Documents that another thread is preparing for the index.
+#[must_use]
+pub struct PendingDocuments {
+    partition: Partition,
+    prepared: JoinHandle<PreparedDocuments>,
+}
+
+struct PreparedDocuments {
+    /// The number, the id and the space-separated terms of each document.
+    documents: Vec<(i64, String, String)>,
+    blocks: Vec<PostingBlock>,
+}
+
+/// Begins what [`add`] does. The caller can write its own rows while the texts are being split.
+pub async fn begin_add(
     db: &mut Db,
     partition: Partition,
-    documents: Vec<(String, String)>,
-) -> Result<()> {
-    if documents.is_empty() {
-        return Ok(());
+    mut texts: Vec<(String, String)>,
+) -> Result<PendingDocuments> {
+    let first_number = reserve_numbers(db, partition, texts.len()).await?;
+    let prepared = tokio::task::spawn_blocking(move || {
+        let mut tokenizer = CachingTokenizer::new(|term, terms| terms.push_str(term));
+        for (_, text) in &mut texts {
+            *text = tokenizer.terms_of(text);
+            // The last term has no space after it.
+            text.pop();
+        }
+        PreparedDocuments::new(first_number, texts)
+    });
+    Ok(PendingDocuments { partition, prepared })
+}
+
+impl PendingDocuments {
+    pub async fn finish(self, db: &mut Db) -> Result<()> {
+        let prepared = self.prepared.await;
+        let prepared =
+            prepared.map_err(|error| Error::failed("indexing was cut off").with_source(error))?;
+        prepared.insert(db, self.partition).await
     }
-    let document_count = documents.len() as i64;
-    let total_length: i64 = documents.iter().map(|(_, terms)| count_terms(terms) as i64).sum();
+}
 
-    // Update the partition's statistics, and reserve a number for each new document.
+/// Reserves a number for each of `count` new documents, and returns the first.
+async fn reserve_numbers(db: &mut Db, partition: Partition, count: usize) -> Result<i64> {
+    if count == 0 {
+        return Ok(0);
+    }
     let sql = "INSERT INTO search_shelves AS old (shelf, documents, length, next)
-               VALUES ($1, $2, $3, $2)
-               ON CONFLICT (shelf) DO UPDATE
-               SET documents = old.documents + $2, length = old.length + $3, next = old.next + $2
-               RETURNING next";
-    let next_number: i64 = sqlx::query_scalar(sql)
-        .bind(partition.0)
-        .bind(document_count)
-        .bind(total_length)
-        .fetch_one(&mut *db)
+               VALUES ($1, $2, 0, $2)
+               ON CONFLICT (shelf) DO UPDATE SET documents = old.documents + $2, next = old.next + $2
+               RETURNING next - $2";
+    Ok(sqlx::query_scalar(sql).bind(partition.0).bind(count as i64).fetch_one(db).await?)
+}
+
+impl PreparedDocuments {
+    /// Numbers documents, each given as its id and its space-separated terms, and builds their postings.
+    fn new(first_number: i64, documents: Vec<(String, String)>) -> Self {
+        let numbered = (first_number..).zip(documents);
+        let documents: Vec<_> = numbered.map(|(number, (id, terms))| (number, id, terms)).collect();
+        let blocks = build_posting_blocks(
+            documents.iter().map(|(number, _, terms)| (*number, terms.as_str())),
+        );
+        Self { documents, blocks }
+    }
+
+    async fn insert(self, db: &mut Db, partition: Partition) -> Result<()> {
+        let length: usize = self.documents.iter().map(|(_, _, terms)| count_terms(terms)).sum();
+        let sql = "UPDATE search_shelves SET length = length + $2 WHERE shelf = $1";
+        sqlx::query(sql).bind(partition.0).bind(length as i64).execute(&mut *db).await?;
+
+        let sql = "INSERT INTO search_documents (shelf, number, id, terms) VALUES (?, ?, ?, ?)";
+        bulk_query(db, sql, &self.documents, |query, (number, id, terms)| {
+            query.bind(partition.0).bind(number).bind(id).bind(terms)
+        })
         .await?;
-    let first_number = next_number - document_count;
-    let numbered_documents: Vec<_> = (first_number..).zip(documents).collect();
-
-    let sql = "INSERT INTO search_documents (shelf, number, id, terms) VALUES (?, ?, ?, ?)";
-    bulk_query(db, sql, &numbered_documents, |query, (number, (id, terms))| {
-        query.bind(partition.0).bind(number).bind(id).bind(terms)
-    })
-    .await?;
-
-    let documents = numbered_documents.iter().map(|(number, (_, terms))| (*number, terms.as_str()));
-    add_postings(db, partition, build_posting_blocks(documents)).await
+        add_postings(db, partition, self.blocks).await
+    }
 }
 
 /// Writes the postings of documents that are stored in the partition `shelf`, and have none yet.
@@ -74,11 +110,7 @@ pub async fn fill_postings(db: &mut Db, shelf: i64, documents: &[(i64, String)])
     add_postings(db, Partition(shelf), build_posting_blocks(documents)).await
 }
 
-async fn add_postings(
-    db: &mut Db,
-    partition: Partition,
-    blocks: Vec<PostingBlock<'_>>,
-) -> Result<()> {
+async fn add_postings(db: &mut Db, partition: Partition, blocks: Vec<PostingBlock>) -> Result<()> {
     let sql = "INSERT INTO search_postings AS old (shelf, term, block, postings)
                VALUES (?, ?, ?, ?)
                ON CONFLICT (shelf, term, block) DO UPDATE
@@ -136,33 +168,43 @@ pub async fn merge(db: &mut Db, source: Partition, target: Partition) -> Result<
     let sql = "SELECT id, terms FROM search_documents WHERE shelf = $1";
     let documents = sqlx::query_as(sql).bind(source.0).fetch_all(&mut *db).await?;
     clear(db, source).await?;
-    add_tokenized(db, target, documents).await
+    let first_number = reserve_numbers(db, target, documents.len()).await?;
+    PreparedDocuments::new(first_number, documents).insert(db, target).await
 }
 
 /// A term and a block number, followed by the term's encoded postings in that block.
-type PostingBlock<'a> = ((&'a str, i64), String);
+type PostingBlock = (String, i64, String);
 
-/// Builds the postings for `documents`, each given as its number and its space-separated terms.
+/// Builds the postings for `documents`, each given as its number and its space-separated terms, in
+/// the order of their numbers.
 ///
 /// The blocks are sorted like the table's primary key, so that each database page is written once.
-fn build_posting_blocks<'a>(
-    documents: impl Iterator<Item = (i64, &'a str)>,
-) -> Vec<PostingBlock<'a>> {
-    let mut blocks = HashMap::<_, String>::default();
+fn build_posting_blocks<'a>(documents: impl Iterator<Item = (i64, &'a str)>) -> Vec<PostingBlock> {
+    let mut postings_by_term = HashMap::<&str, Vec<Posting>>::default();
     for (number, terms) in documents {
-        let mut terms: Vec<&str> = terms.split_terminator(' ').collect();
-        terms.sort_unstable();
-        for equal_terms in terms.chunk_by(|a, b| a == b) {
-            let posting = Posting {
-                document_number: number as usize,
-                occurrences: equal_terms.len(),
-                document_length: terms.len(),
-            };
-            posting.append_to(blocks.entry((equal_terms[0], posting.block())).or_default());
+        let document_number = number as usize;
+        let document_length = count_terms(terms);
+        for term in terms.split_terminator(' ') {
+            let postings = postings_by_term.entry(term).or_default();
+            match postings.last_mut() {
+                Some(last) if last.document_number == document_number => last.occurrences += 1,
+                _ => postings.push(Posting { document_number, occurrences: 1, document_length }),
+            }
         }
     }
-    let mut blocks = Vec::from_iter(blocks);
-    blocks.sort_unstable_by_key(|(key, _)| *key);
+    let mut postings_by_term = Vec::from_iter(postings_by_term);
+    postings_by_term.sort_unstable_by_key(|(term, _)| *term);
+
+    let mut blocks = Vec::new();
+    for (term, postings) in postings_by_term {
+        for same_block in postings.chunk_by(|a, b| a.block() == b.block()) {
+            let mut row = String::with_capacity(USUAL_POSTING_BYTES * same_block.len());
+            for posting in same_block {
+                posting.append_to(&mut row);
+            }
+            blocks.push((term.to_owned(), same_block[0].block(), row));
+        }
+    }
     blocks
 }
 
@@ -172,10 +214,10 @@ async fn execute_for_blocks(
     db: &mut Db,
     sql: &'static str,
     partition: Partition,
-    blocks: &[PostingBlock<'_>],
+    blocks: &[PostingBlock],
 ) -> Result<()> {
-    bulk_query(db, sql, blocks, |query, ((term, block_number), postings)| {
-        query.bind(partition.0).bind(*term).bind(block_number).bind(postings)
+    bulk_query(db, sql, blocks, |query, (term, block_number, postings)| {
+        query.bind(partition.0).bind(term).bind(block_number).bind(postings)
     })
     .await?;
     Ok(())
@@ -183,5 +225,5 @@ async fn execute_for_blocks(
 
 /// Returns the number of terms in a space-separated list.
 fn count_terms(terms: &str) -> usize {
-    terms.split_terminator(' ').count()
+    if terms.is_empty() { 0 } else { memchr::memchr_iter(b' ', terms.as_bytes()).count() + 1 }
 }

@@ -12,6 +12,6 @@ pub mod vectors;
 mod words;
 
 pub(super) use self::index::fill_postings;
-pub use self::index::{add, clear, merge, remove};
+pub use self::index::{add, begin_add, clear, merge, remove};
 pub use self::partition::Partition;
 pub use self::ranking::{Match, Query, rank};
