@@ -22,37 +22,51 @@ short_hash() {
     sha256sum | cut -c1-12
 }
 
+# The prefix that runs a command as root.
+as_root=()
+if ((EUID != 0)); then
+    as_root=(sudo)
+fi
+
+# Asks for the user's password now, and keeps sudo from asking again until this script exits.
+keep_sudo_alive() {
+    if ((EUID == 0)); then
+        return 0
+    fi
+    sudo true || die "the tests need sudo, to install packages and to make network namespaces"
+    while sleep 60 && kill -0 $$ && sudo --non-interactive true; do :; done &>/dev/null &
+}
+
 # Takes arguments of the form COMMAND:PACKAGE, and installs the Debian package of each command that
 # is missing.
 require_commands() {
-    local pair missing=() as_root=()
+    local pair missing=()
     for pair in "$@"; do
-        command -v "${pair%%:*}" >/dev/null || missing+=("${pair#*:}")
+        PATH=$PATH:/usr/sbin command -v "${pair%%:*}" >/dev/null || missing+=("${pair#*:}")
     done
-    if ((${#missing[@]} == 0)); then
-        return 0
+    if ((${#missing[@]} > 0)); then
+        install_from_apt "${missing[@]}"
     fi
+}
 
-    command -v apt-get >/dev/null || die "install these first: ${missing[*]}"
-    if ((EUID != 0)); then
-        as_root=(sudo)
-    fi
-    log_step "Installing ${missing[*]}"
+install_from_apt() {
+    command -v apt-get >/dev/null || die "install these first: $*"
+    log_step "Installing $*"
     "${as_root[@]}" apt-get update -qq
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-        apt-get install -qq --yes --no-install-recommends "${missing[@]}"
+        apt-get install -qq --yes --no-install-recommends "$@"
 }
 
 # Installs conda-forge packages, each given as NAME=VERSION, into a cached environment of their own.
 # Prints the environment's bin directory.
 install_from_conda() {
-    local prefix
+    local prefix installer_venv
     prefix=$cache_dir/conda-$(printf '%s\n' "$@" | short_hash)
     if [[ ! -e $prefix/installed ]]; then
-        command -v micromamba >/dev/null || die "install micromamba, to have these fetched: $*"
+        installer_venv=$(install_from_pypi py-rattler==0.30.0) || exit
         log_step "Installing $*"
         rm -rf "$prefix"
-        micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "$@" >&2 ||
+        "$installer_venv/bin/python" scripts/install_from_conda.py "$prefix" "$@" >&2 ||
             die "cannot install $*"
         touch "$prefix/installed"
     fi
@@ -65,7 +79,8 @@ install_from_pypi() {
     local venv
     venv=$cache_dir/python-$(printf '%s\n' "$@" | short_hash)
     if [[ ! -e $venv/installed ]]; then
-        require_commands python3:python3-venv >&2
+        # Debian's Python cannot make a virtual environment without this package.
+        python3 -c 'import ensurepip' 2>/dev/null || install_from_apt python3-venv >&2
         log_step "Installing $*"
         python3 -m venv --clear "$venv" >&2 || die "cannot install $*"
         "$venv/bin/pip" install --quiet "$@" >&2 || die "cannot install $*"
@@ -129,7 +144,8 @@ install_agents() {
             PATH=$node_bin_dir:$PATH npm ci --ignore-scripts --no-audit --no-fund
             # Only these two packages get their install scripts run, to link their native binaries
             # into place. Grok's install script is skipped, because it would write to HOME.
-            run_offline env -i HOME="$agents_dir/home" PATH="$node_bin_dir:/usr/bin:/bin" \
+            run_offline setpriv --reuid "$EUID" --regid "$(id --group)" --clear-groups \
+                env -i HOME="$agents_dir/home" PATH="$node_bin_dir:/usr/bin:/bin" \
                 npm rebuild @anthropic-ai/claude-code opencode-ai
             # Both PI packages provide a command named `pi`, so link each one explicitly.
             ln -sf ../@earendil-works/pi-coding-agent/dist/bundle/cli.js node_modules/.bin/pi
@@ -240,10 +256,12 @@ build_test_release() {
 # CYBORGY_TEST_POSTGRES. It listens only on a Unix socket in that directory, so it can be reached
 # from every network namespace.
 start_postgres() {
-    local as_postgres=() newest_pg_ctl initdb_options server_options
+    local database_user as_postgres=() newest_pg_ctl initdb_options server_options
     require_commands pg_ctlcluster:postgresql createdb:postgresql
     # PostgreSQL refuses to run as root.
+    database_user=$(id --user --name)
     if ((EUID == 0)); then
+        database_user=postgres
         as_postgres=(runuser --user postgres --)
     fi
     newest_pg_ctl=$(find /usr/lib/postgresql -name pg_ctl | sort --version-sort | tail -n 1)
@@ -254,9 +272,10 @@ start_postgres() {
     pg_ctl=("${as_postgres[@]}" "$newest_pg_ctl" --silent --pgdata "$CYBORGY_TEST_POSTGRES/data")
     trap '(cd / && "${pg_ctl[@]}" stop --mode immediate); rm -rf "$CYBORGY_TEST_POSTGRES"' EXIT
 
-    # Write the script that the tests run to simulate a crash.
-    printf '%q ' "${pg_ctl[@]}" restart --mode immediate --log "$CYBORGY_TEST_POSTGRES/log" \
-        >"$CYBORGY_TEST_POSTGRES/crash"
+    # Write the script that the tests run, as root, to simulate a crash.
+    printf '%q ' /usr/sbin/runuser --user "$database_user" -- "$newest_pg_ctl" --silent \
+        --pgdata "$CYBORGY_TEST_POSTGRES/data" restart --mode immediate \
+        --log "$CYBORGY_TEST_POSTGRES/log" >"$CYBORGY_TEST_POSTGRES/crash"
 
     initdb_options='--username postgres --auth trust --no-sync --encoding UTF8'
     # Like most real databases, this one has a locale that does not sort by bytes.
@@ -269,12 +288,28 @@ start_postgres() {
     )
 }
 
-# Runs a command in a new network namespace whose only interface is loopback.
-run_offline() {
-    local unshare_options=(--net)
+# Sets `offline_prefix` to the words that run a command as root, in a new network namespace whose
+# only interface is loopback.
+set_offline_prefix() {
+    local kept_variables=(HOME "${!CYBORGY_TEST_@}" "${!CYBORGY_BENCH_@}")
     require_commands ip:iproute2 unshare:util-linux
+    offline_prefix=(env "PATH=$PATH:/usr/sbin:/sbin" unshare --net "$scripts_dir/with-loopback")
     if ((EUID != 0)); then
-        unshare_options+=(--map-root-user)
+        offline_prefix=(sudo "--preserve-env=$(IFS=, && echo "${kept_variables[*]}")" "${offline_prefix[@]}")
     fi
-    unshare "${unshare_options[@]}" sh -c 'ip link set lo up && exec "$@"' sh "$@"
+}
+scripts_dir=$PWD/scripts
+
+run_offline() {
+    set_offline_prefix
+    "${offline_prefix[@]}" "$@"
+}
+
+# Builds the test suite $1, and runs it offline with the other arguments. Only the suite itself runs
+# as root, so that Cargo's files stay the user's own.
+run_suite_offline() {
+    local runner
+    set_offline_prefix
+    runner=$(printf "'''%s''', " "${offline_prefix[@]}")
+    cargo test --locked --config "target.'cfg(unix)'.runner = [$runner]" --test "$1" -- "${@:2}"
 }
