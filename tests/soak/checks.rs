@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 
 /// The number of text pieces that `tests/rig/scripted-claude` streams in a `SOAK` turn.
 const PIECES_PER_TURN: usize = 20;
+/// The number of tokens that it uses in a `SPEND` turn.
+const TOKENS_PER_SPEND_TURN: u64 = 300;
 
 /// Asserts that every acknowledged note is stored, and that a search finds it.
 pub fn assert_notes_kept(user: &World, acknowledged: &[String]) {
@@ -70,15 +72,24 @@ fn assert_turn_consistent(session_events: &[Value], turn: usize, prompt: &str) {
 pub fn assert_no_duplicate_turns(hosts: &[World], events: &[Value]) {
     let agent_logs: Vec<_> = hosts.iter().map(|host| host.read("home/ran")).collect();
     let mut seen_tags = BTreeSet::new();
-    for tag in agent_logs.iter().flat_map(|log| log.lines()) {
+    let mut warm_turn_count = 0;
+    let mut last_process_of_session = BTreeMap::new();
+    for line in agent_logs.iter().flat_map(|log| log.lines()) {
+        let (tag, process_id) = line.split_once(' ').unwrap();
         assert!(seen_tags.insert(tag), "the turn {tag} ran twice");
+        let (session, _number) = tag.split_once('-').unwrap();
+        let last_process = last_process_of_session.insert(session, process_id);
+        warm_turn_count += usize::from(last_process == Some(process_id));
     }
+    assert!(warm_turn_count > 0, "no turn ran on a warm agent");
 
     let mut outcome_counts = BTreeMap::<_, usize>::new();
     for outcome in event_values(events, "turn_ended", "/outcome/status") {
         *outcome_counts.entry(outcome).or_default() += 1;
     }
-    println!("Turns: {outcome_counts:?}, and none ran twice");
+    println!(
+        "Turns: {outcome_counts:?}. {warm_turn_count} ran on a warm agent, and none ran twice"
+    );
     assert!(
         outcome_counts.keys().eq(&["completed", "interrupted"]),
         "a turn failed, or none met a fault"
@@ -87,6 +98,36 @@ pub fn assert_no_duplicate_turns(hosts: &[World], events: &[Value]) {
     let all_text = event_values(events, "text", "/text").concat();
     let last_piece = format!(":{PIECES_PER_TURN},");
     assert!(all_text.contains(&last_piece), "no turn got far");
+}
+
+/// Asserts that each acknowledged prompt has started one session, that each of those has counted its
+/// tokens once, and that its budget or a fault has ended it.
+pub fn assert_budgets_held(
+    user: &World,
+    sessions: &BTreeMap<String, Vec<Value>>,
+    acknowledged: &[String],
+) {
+    let mut prompts = BTreeSet::new();
+    let mut stopped_count = 0;
+    for (id, events) in sessions {
+        assert_session_consistent(events, &[]);
+        let prompt = event_values(events, "prompt", "/text")[0];
+        assert!(prompts.insert(prompt), "`{prompt}` has started two sessions");
+
+        let usage = events.iter().filter(|event| event["type"] == "tokens");
+        let token_count: u64 = usage.filter_map(|event| event["input"].as_u64()).sum();
+        assert_eq!(user.session(id)["tokens"], token_count, "{events:?}");
+        match event_values(events, "turn_ended", "/outcome/status")[..] {
+            ["over_budget"] if token_count == TOKENS_PER_SPEND_TURN => stopped_count += 1,
+            ["interrupted"] if token_count <= TOKENS_PER_SPEND_TURN => {}
+            _ => unreachable!("the budget has not held: {events:?}"),
+        }
+    }
+    for prompt in acknowledged {
+        assert!(prompts.contains(prompt.as_str()), "the session for `{prompt}` is lost");
+    }
+    assert!(stopped_count > 0, "no session reached its budget");
+    println!("Budgets: {stopped_count} of {} sessions reached theirs, and stopped", sessions.len());
 }
 
 /// Returns the tag in a prompt of the form `Do #TAG SOAK`. Each turn has a tag of its own.

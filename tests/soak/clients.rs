@@ -6,19 +6,26 @@ use std::thread;
 use std::time::Instant;
 
 use fastrand::Rng;
-use rig::World;
+use rig::{RunExt, World, eventually};
 use serde_json::Value;
 
-use crate::sleep_up_to;
+use crate::{project, sleep_up_to};
 
 // The longest time that each kind of client waits between two commands.
 const MAX_NOTE_INTERVAL_MILLIS: u64 = 100;
 const MAX_PROMPT_INTERVAL_MILLIS: u64 = 2500;
 const MAX_ATTACH_INTERVAL_MILLIS: u64 = 500;
+const MAX_START_INTERVAL_MILLIS: u64 = 6000;
+const MAX_RUN_INTERVAL_MILLIS: u64 = 2000;
 
 // Roughly how long each kind of command runs. A fault is injected at some point within that time.
 const TYPICAL_WRITE_MILLIS: u64 = 15;
 const TYPICAL_ATTACH_MILLIS: u64 = 1500;
+const TYPICAL_RUN_MILLIS: u64 = 400;
+const TYPICAL_UNDO_MILLIS: u64 = 50;
+
+/// The cap of a session with a budget. A `SPEND` turn of `tests/rig/scripted-claude` exceeds it.
+const MAX_TOKENS: u64 = 250;
 
 /// The longest time for which a command is paused.
 const MAX_PAUSE_MILLIS: u64 = 1000;
@@ -50,14 +57,47 @@ impl Client<'_> {
         })
     }
 
+    /// Starts sessions with a budget on a worker until the deadline. Returns the prompts of those that
+    /// were acknowledged.
+    pub fn start_budgeted_sessions(self, worker_name: &str) -> Vec<String> {
+        let subcommand = format!(
+            "sessions start --agent claude --worker {worker_name} --max-tokens {MAX_TOKENS}"
+        );
+        self.write_repeatedly(&subcommand, MAX_START_INTERVAL_MILLIS, |number| {
+            format!("Do #budget-{number} SPEND")
+        })
+    }
+
+    /// Runs a pipeline that changes the project, and undoes it, until the deadline. Asserts each time
+    /// that the files are back as they were. Returns the number of runs that were undone.
+    pub fn run_and_undo(mut self) -> usize {
+        let original_files = project::files(self.world);
+        let mut undone_count = 0;
+        while Instant::now() < self.deadline {
+            self.run_with_faults("cybervisor run it", TYPICAL_RUN_MILLIS);
+            assert!(eventually(|| self.world.processes().is_empty()), "a stage outlived its run");
+            if project::files(self.world) != original_files {
+                let status = self.run_with_faults("cybervisor undo", TYPICAL_UNDO_MILLIS).status;
+                let was_killed = status.code().is_none();
+                if was_killed && project::files(self.world) != original_files {
+                    self.world.command_line("cybervisor undo").run().assert_success();
+                }
+                assert_eq!(project::files(self.world), original_files, "{status}");
+                undone_count += 1;
+            }
+            sleep_up_to(&mut self.rng, MAX_RUN_INTERVAL_MILLIS);
+        }
+        undone_count
+    }
+
     /// Attaches to a session again and again until the deadline, and returns every event that it
     /// saw. Each command resumes after the last complete line that an earlier one printed.
     pub fn follow(mut self, session_id: &str) -> Vec<Value> {
         let mut events = Vec::<Value>::new();
         while Instant::now() < self.deadline {
             let last_number = events.last().map_or(0, |event| event["number"].as_u64().unwrap());
-            let args = format!("sessions attach {session_id} --json --after {last_number}");
-            let output = self.run_with_faults(&args, TYPICAL_ATTACH_MILLIS);
+            let line = format!("cyborgy sessions attach {session_id} --json --after {last_number}");
+            let output = self.run_with_faults(&line, TYPICAL_ATTACH_MILLIS);
 
             let stdout = String::from_utf8(output.stdout).unwrap();
             let complete_lines = stdout.split_inclusive('\n').filter(|line| line.ends_with('\n'));
@@ -83,8 +123,8 @@ impl Client<'_> {
                 break;
             }
             let text = make_text(number);
-            let args = format!("{subcommand} '{text}'");
-            let output = self.run_with_faults(&args, TYPICAL_WRITE_MILLIS);
+            let line = format!("cyborgy {subcommand} '{text}'");
+            let output = self.run_with_faults(&line, TYPICAL_WRITE_MILLIS);
             if output.status.success() {
                 acknowledged.push(text);
             }
@@ -93,10 +133,10 @@ impl Client<'_> {
         acknowledged
     }
 
-    /// Runs `cyborgy ARGS`, and may kill or pause it at a random moment within `typical_millis`.
+    /// Runs a command line, and may kill or pause it at a random moment within `typical_millis`.
     /// Returns its exit status and its stdout.
-    fn run_with_faults(&mut self, args: &str, typical_millis: u64) -> Output {
-        let mut command = self.world.command_line(&format!("cyborgy {args}"));
+    fn run_with_faults(&mut self, line: &str, typical_millis: u64) -> Output {
+        let mut command = self.world.command_line(line);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut child = command.spawn().unwrap();
         let mut stdout = child.stdout.take().unwrap();

@@ -1,11 +1,11 @@
 //! Injects faults into the servers and the workers.
 //!
-//! The servers have one fault at a time, and so do the workers. The two are injected from separate
-//! threads, so a server fault and a worker fault can overlap.
+//! The servers have one fault at a time, and so does each worker. They are injected from separate
+//! threads, so they can overlap.
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use rig::{RunExt, Server, World};
@@ -25,19 +25,26 @@ const MAX_WORKER_DOWNTIME_MILLIS: u64 = 1000;
 /// The longest time between the end of one fault and the start of the next.
 const MAX_FAULT_INTERVAL_MILLIS: u64 = 3000;
 
+/// The longest time to wait for an agent to end a turn.
+const WARM_AGENT_TIMEOUT: Duration = Duration::from_secs(3);
+
 /// A kind of fault that the soak test injects.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
     KillReplica,
     PauseReplica,
     CrashPostgres,
+    PausePostgres,
     KillWorker,
     PauseWorker,
     KillManager,
+    KillWarmAgent,
 }
 
-const SERVER_FAULTS: [Fault; 3] = [Fault::KillReplica, Fault::PauseReplica, Fault::CrashPostgres];
-const WORKER_FAULTS: [Fault; 3] = [Fault::KillWorker, Fault::PauseWorker, Fault::KillManager];
+const SERVER_FAULTS: [Fault; 4] =
+    [Fault::KillReplica, Fault::PauseReplica, Fault::CrashPostgres, Fault::PausePostgres];
+const WORKER_FAULTS: [Fault; 4] =
+    [Fault::KillWorker, Fault::PauseWorker, Fault::KillManager, Fault::KillWarmAgent];
 
 /// The number of different kinds of fault.
 pub const FAULT_KIND_COUNT: usize = SERVER_FAULTS.len() + WORKER_FAULTS.len();
@@ -45,7 +52,7 @@ pub const FAULT_KIND_COUNT: usize = SERVER_FAULTS.len() + WORKER_FAULTS.len();
 /// The number of times that each kind of fault was injected.
 pub type FaultCounts = BTreeMap<Fault, usize>;
 
-/// Kills and pauses random replicas and crashes PostgreSQL, until the deadline.
+/// Kills and pauses random replicas and PostgreSQL, until the deadline.
 pub fn inject_server_faults(replicas: &mut [Server], rng: Rng, deadline: Instant) -> FaultCounts {
     inject_in_rounds(SERVER_FAULTS, rng, deadline, |fault, rng| {
         let replica = &mut replicas[rng.usize(..replicas.len())];
@@ -60,6 +67,11 @@ pub fn inject_server_faults(replicas: &mut [Server], rng: Rng, deadline: Instant
                 sleep_up_to(rng, MAX_PAUSE_MILLIS);
                 replica.signal("CONT");
             }
+            Fault::PausePostgres => {
+                rig::signal_postgres("STOP");
+                sleep_up_to(rng, MAX_PAUSE_MILLIS);
+                rig::signal_postgres("CONT");
+            }
             // The only other server fault is `CrashPostgres`.
             _ => rig::crash_postgres(),
         }
@@ -67,11 +79,16 @@ pub fn inject_server_faults(replicas: &mut [Server], rng: Rng, deadline: Instant
     })
 }
 
-/// Kills and pauses the workers and kills the managers on random hosts, until the deadline.
-pub fn inject_worker_faults(hosts: &[World], rng: Rng, deadline: Instant) -> FaultCounts {
+/// Kills and pauses a host's worker, and kills its manager and its warm agents, until the deadline.
+pub fn inject_worker_faults(
+    host: &World,
+    host_index: usize,
+    rng: Rng,
+    deadline: Instant,
+) -> FaultCounts {
     inject_in_rounds(WORKER_FAULTS, rng, deadline, |fault, rng| {
-        let host = &hosts[rng.usize(..hosts.len())];
         let (subcommand, signal, max_duration_millis) = match fault {
+            Fault::KillWarmAgent => return kill_next_warm_agent(host),
             Fault::KillWorker => ("run", "KILL", MAX_WORKER_DOWNTIME_MILLIS),
             Fault::KillManager => ("manage", "KILL", MAX_WORKER_DOWNTIME_MILLIS),
             // The only other worker fault is `PauseWorker`.
@@ -81,13 +98,21 @@ pub fn inject_worker_faults(hosts: &[World], rng: Rng, deadline: Instant) -> Fau
         sleep_up_to(rng, max_duration_millis);
         signal_worker_process(host, "run", "CONT");
 
-        // Restart any worker that is down, as systemd would. This fails while the store is
+        // Restart the worker if it is down, as systemd would. This fails while the store is
         // unavailable, and is then tried again after the next fault.
-        for (host_index, host) in hosts.iter().enumerate() {
-            start_worker(host, host_index);
-        }
+        start_worker(host, host_index);
         was_injected
     })
+}
+
+/// Has the next agent that ends a turn on `host` die just after it. Returns whether one has.
+fn kill_next_warm_agent(host: &World) -> bool {
+    let marker = host.write("home/die-when-warm", "");
+    let deadline = Instant::now() + WARM_AGENT_TIMEOUT;
+    while marker.exists() && Instant::now() < deadline {
+        std::thread::sleep(WARM_AGENT_TIMEOUT / 100);
+    }
+    std::fs::remove_file(marker).is_err()
 }
 
 /// Starts the host's worker unless it is already running, and returns whether it is running.
@@ -99,7 +124,7 @@ pub fn start_worker(host: &World, host_index: usize) -> bool {
 /// Calls `inject` in rounds until the deadline. Each round has every fault once, in a random order.
 /// `inject` returns whether it found a process to act on, and only then is the fault counted.
 fn inject_in_rounds(
-    mut faults: [Fault; 3],
+    mut faults: [Fault; 4],
     mut rng: Rng,
     deadline: Instant,
     mut inject: impl FnMut(Fault, &mut Rng) -> bool,

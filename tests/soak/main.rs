@@ -14,7 +14,10 @@
 mod checks;
 mod clients;
 mod faults;
+mod project;
+mod webhook;
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, ScopedJoinHandle};
 use std::time::{Duration, Instant};
@@ -25,6 +28,7 @@ use serde_json::Value;
 
 use crate::clients::Client;
 use crate::faults::{FAULT_KIND_COUNT, FaultCounts};
+use crate::webhook::Webhook;
 
 const WORKER_COUNT: usize = 3;
 const SESSION_COUNT: usize = 6;
@@ -51,6 +55,9 @@ struct Observations {
     prompts: Vec<Vec<String>>,
     /// The events that a reader saw, for each session.
     seen_events: Vec<Vec<Value>>,
+    /// The prompts of the sessions with a budget that were acknowledged.
+    budgeted_prompts: Vec<String>,
+    undone_run_count: usize,
 }
 
 fn main() {
@@ -73,25 +80,32 @@ fn main() {
     for (index, host) in hosts.iter().enumerate() {
         workers.push(host.start_worker(&format!("--name w{index}")));
     }
+    let mut pipeline_host = new_machine(&replicas[0], &proxy_url, "pipeline-host");
+    project::create(&mut pipeline_host);
+    let webhook = Webhook::start(&user);
     let session_ids = start_sessions(&user);
 
     let deadline = Instant::now() + Duration::from_secs(seconds);
     IS_DROPPING_RESPONSES.store(true, Ordering::Relaxed);
-    let observed = run_under_faults(&mut replicas, &hosts, &user, &session_ids, rng, deadline);
+    let observed =
+        run_under_faults(&mut replicas, &hosts, &user, &pipeline_host, &session_ids, rng, deadline);
     IS_DROPPING_RESPONSES.store(false, Ordering::Relaxed);
 
     let fault_counts = &observed.fault_counts;
-    println!("Faults: {fault_counts:?}, and {DROPPED_RESPONSE_PERCENT}% of the answers lost");
+    let fault_count: usize = fault_counts.values().sum();
+    println!(
+        "{fault_count} faults: {fault_counts:?}, and {DROPPED_RESPONSE_PERCENT}% of the answers lost"
+    );
     assert_eq!(fault_counts.len(), FAULT_KIND_COUNT, "a kind of fault never struck");
     assert_sessions_recover(&hosts, &user, &session_ids);
-    assert_store_matches(&observed, &hosts, &user, &session_ids);
+    assert_store_matches(&observed, &hosts, &user, &session_ids, &webhook);
 
     drop(workers);
     for replica in &mut replicas {
         replica.kill();
     }
     let replica_worlds = replicas.iter().map(|replica| &replica.world);
-    for world in hosts.iter().chain([&user]).chain(replica_worlds) {
+    for world in hosts.iter().chain([&user, &pipeline_host]).chain(replica_worlds) {
         assert!(eventually(|| world.processes().is_empty()), "left: {:?}", world.processes());
     }
 
@@ -99,6 +113,8 @@ fn main() {
     let prompt_count: usize = observed.prompts.iter().map(Vec::len).sum();
     let event_count: usize = observed.seen_events.iter().map(Vec::len).sum();
     assert!(note_count > 0 && prompt_count > 0 && event_count > 0, "the clients got nothing done");
+    assert!(observed.undone_run_count > 0, "no run changed a file");
+    println!("Checkpoints: {} runs were undone exactly", observed.undone_run_count);
     println!("Acknowledged and kept: {note_count} notes and {prompt_count} prompts");
     println!("Readers saw {event_count} events once and in order. No process is left");
 }
@@ -143,6 +159,7 @@ fn run_under_faults(
     replicas: &mut [Server],
     hosts: &[World],
     user: &World,
+    pipeline_host: &World,
     session_ids: &[String],
     mut rng: Rng,
     deadline: Instant,
@@ -166,18 +183,30 @@ fn run_under_faults(
             readers.push(scope.spawn(move || client.follow(id)));
         }
 
-        let worker_rng = rng.fork();
-        let server_rng = rng.fork();
-        let worker_faults =
-            scope.spawn(move || faults::inject_worker_faults(hosts, worker_rng, deadline));
-        let mut fault_counts = faults::inject_server_faults(replicas, server_rng, deadline);
-        fault_counts.extend(worker_faults.join().unwrap());
+        let client = new_client();
+        let budgeted_sessions = scope.spawn(move || client.start_budgeted_sessions("w0"));
+        let client = Client { world: pipeline_host, ..new_client() };
+        let pipeline_runs = scope.spawn(move || client.run_and_undo());
+
+        let mut injectors = Vec::new();
+        for (index, host) in hosts.iter().enumerate() {
+            let rng = rng.fork();
+            injectors.push(
+                scope.spawn(move || faults::inject_worker_faults(host, index, rng, deadline)),
+            );
+        }
+        let mut fault_counts = faults::inject_server_faults(replicas, rng.fork(), deadline);
+        for (fault, count) in join_all(injectors).into_iter().flatten() {
+            *fault_counts.entry(fault).or_default() += count;
+        }
 
         Observations {
             fault_counts,
             notes: join_all(note_writers).concat(),
             prompts: join_all(prompt_senders),
             seen_events: join_all(readers),
+            budgeted_prompts: budgeted_sessions.join().unwrap(),
+            undone_run_count: pipeline_runs.join().unwrap(),
         }
     })
 }
@@ -199,6 +228,7 @@ fn assert_store_matches(
     hosts: &[World],
     user: &World,
     session_ids: &[String],
+    webhook: &Webhook,
 ) {
     let stored_events: Vec<_> = session_ids.iter().map(|id| user.events(id)).collect();
     checks::assert_notes_kept(user, &observed.notes);
@@ -208,6 +238,22 @@ fn assert_store_matches(
         assert!(events.starts_with(seen_events), "a reader saw other events than the store has");
     }
     checks::assert_no_duplicate_turns(hosts, &stored_events.concat());
+
+    let mut sessions = read_budgeted_sessions(user);
+    checks::assert_budgets_held(user, &sessions, &observed.budgeted_prompts);
+    sessions.extend(session_ids.iter().cloned().zip(stored_events));
+    webhook.assert_all_delivered(&sessions);
+}
+
+/// Waits until each session with a budget has ended its turn, and returns their events by their ids.
+fn read_budgeted_sessions(user: &World) -> BTreeMap<String, Vec<Value>> {
+    let mut sessions = BTreeMap::new();
+    for id in user.json_column("cyborgy sessions list --search SPEND --limit 1000", "id") {
+        user.wait_for_session(&id, |session| session["status"] == "idle");
+        let events = user.events(&id);
+        sessions.insert(id, events);
+    }
+    sessions
 }
 
 /// Waits for each thread to finish, and returns their results in order.
