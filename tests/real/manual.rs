@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 use rig::{MockHttpServer, RunExt, World, repo_path};
 use serde_json::json;
 
+use crate::guides::FOLLOWED_GUIDES;
 use crate::real_world;
 
 /// The commands that cannot run here. Each entry has a text that identifies such a command, and
 /// either the file that tests a similar one or the reason why no test is needed.
 /// `tests/cli/tidy.rs` still checks that their subcommands and options exist.
-const SKIPPED_COMMANDS: [(&str, &str); 44] = [
+const SKIPPED_COMMANDS: &[(&str, &str)] = &[
     ("cargo ", "release/install.rs"),
     ("scripts/", "it runs this test"),
     ("install.sh", "release/install.rs"),
@@ -35,7 +36,6 @@ const SKIPPED_COMMANDS: [(&str, &str); 44] = [
     ("tunnel close", "cli/tunnels.rs"),
     ("files get", "cli/files.rs"),
     ("memory model install", "real/meaning.rs"),
-    ("cyborgy notify ", "cli/notifications.rs"),
     ("| source", "real/shells.rs"),
     ("cybervisor \"Add rate limiting\"  ", "real/verified_runs.rs"),
     ("limiting\" --check", "real/checks.rs"),
@@ -87,15 +87,21 @@ fn every_command_in_the_manual_works() {
         }
     }
     assert!(command_count > 70, "only {command_count} commands were found");
-    assert_eq!(used_skip_entries, BTreeSet::from(SKIPPED_COMMANDS), "an excuse is out of date");
+    assert_eq!(
+        used_skip_entries,
+        BTreeSet::from_iter(SKIPPED_COMMANDS.iter().copied()),
+        "an excuse is out of date"
+    );
 }
 
-/// Returns the paths of the Markdown files in `docs/`, followed by that of the README.
+/// Returns the paths of the Markdown files in `docs/` that have no test of their own, and then that of
+/// the README.
 fn manual_pages() -> Vec<PathBuf> {
     let docs_dir = repo_path("docs");
     let mut pages: Vec<_> = rig::snapshot_tree(&docs_dir)
         .into_keys()
         .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
+        .filter(|path| !FOLLOWED_GUIDES.iter().any(|guide| path.ends_with(guide)))
         .map(|path| docs_dir.join(path))
         .collect();
     pages.push(repo_path("README.md"));
@@ -103,7 +109,7 @@ fn manual_pages() -> Vec<PathBuf> {
 }
 
 /// Returns the non-empty lines of all the `sh` code blocks in a page.
-fn shell_lines(markdown: &str) -> Vec<&str> {
+pub fn shell_lines(markdown: &str) -> Vec<&str> {
     markdown
         .split("```sh\n")
         .skip(1)

@@ -1,24 +1,20 @@
 //! Tests on machines that lack disk space, memory, permissions or a home directory.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 
 use rig::http::send;
-use rig::{RunExt, RunOutput, Server, World};
-use serde_json::{Map, json};
+use rig::{Server, World};
+use serde_json::json;
 
 /// The prefix that runs a command without root's privileges, under a user id that has no account.
 const AS_UNPRIVILEGED_USER: &str = "unshare --user --map-user=54321 --map-group=54321";
-/// The limit that [`run_with_memory_limit`] puts on a command's address space.
-const MAX_ADDRESS_SPACE_KIB: usize = 900_000;
 
-const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
-const GIB: u64 = 1 << 30;
 
 /// Returns a machine with the system's tools, fakes for Claude Code and Codex, and a project folder
 /// that looks like a Git repository.
-fn world_with_fake_agents() -> World {
+pub fn world_with_fake_agents() -> World {
     let mut world = World::with_local_store().with_scripted_claude();
     world.append_to_path("/usr/bin:/bin");
     world.install_stand_in("codex");
@@ -31,12 +27,6 @@ fn use_dirs_outside_home(world: &mut World) {
     for variable in ["CYBORGY_HOME", "CYBORGY_DATA_HOME", "CYBORGY_CACHE_HOME"] {
         world.set_env(variable, world.path(variable));
     }
-}
-
-/// Runs a shell command line with at most [`MAX_ADDRESS_SPACE_KIB`] of address space.
-fn run_with_memory_limit(world: &World, line: &str) -> RunOutput {
-    let script = format!("ulimit -v {MAX_ADDRESS_SPACE_KIB}; {line}");
-    world.command("/bin/sh").args(["-c", &script]).run()
 }
 
 #[test]
@@ -131,165 +121,8 @@ fn export_writes_to_a_named_pipe_without_replacing_it() {
     assert!(world.path("app/pipe").metadata().unwrap().file_type().is_fifo());
 }
 
-#[test]
-fn a_file_at_its_limit_is_taken_and_a_far_larger_one_refused_within_little_memory() {
-    let api_spec = concat!(
-        r#"{"openapi": "3.0.3", "servers": [{"url": "https://a.example"}], "#,
-        r#""paths": {"/a": {"get": {}}}}"#,
-    );
-    let pipeline = "stages: [{name: A, command: 'true'}]\n";
-    for (file, content, max_bytes, line) in [
-        ("note", "A note", 64 * KIB, "cyborgy memory add - <note"),
-        ("notes.md", "A note\n", 8 * MIB, "cyborgy memory import notes.md"),
-        ("a.jsonl", r#"{"text": "A note"}"#, 64 * MIB, "cyborgy memory import a.jsonl"),
-        ("ship/data", "", 50 * MIB - KIB, "cyborgy skills install ./ship"),
-        ("role.md", "Review", MIB, "cyborgy roles create r --instructions-file role.md"),
-        ("prompt", "Do it", MIB, "cybervisor run --agent mock --end-after Spec <prompt"),
-        ("cybervisor.yaml", pipeline, 4 * MIB, "cybervisor validate"),
-        ("../home/.cyborgy/config.toml", "", 4 * MIB, "cyborgy config show"),
-        ("api.json", api_spec, 32 * MIB, "cyborgy apis add a --spec api.json"),
-    ] {
-        let world = world_with_fake_agents();
-        world.write_skill("app/ship", "Ships it.");
-        let padding = " ".repeat(max_bytes - content.len());
-        let path = world.write(&format!("app/{file}"), content.to_owned() + &padding);
-        run_with_memory_limit(&world, line).assert_success();
-
-        // The enlarged file is sparse, so it takes no more disk space.
-        File::options().write(true).open(path).unwrap().set_len(64 * GIB).unwrap();
-        run_with_memory_limit(&world, line).assert_failure(1, " is limited to ");
-    }
-}
-
-fn write_skill_with_files(world: &World, file_count: usize) {
-    world.write_skill("app/ship", "Ships it.");
-    // The numbers start at 1 because `SKILL.md` counts as a file.
-    for number in 1..file_count {
-        world.write(&format!("app/ship/{number}"), "data");
-    }
-}
-
-fn write_api_with_operations(world: &World, operation_count: usize) {
-    let paths: Map<_, _> =
-        (0..operation_count).map(|number| (format!("/{number}"), json!({"get": {}}))).collect();
-    world.write("app/api.json", json!({"openapi": "3.0.3", "paths": paths}).to_string());
-}
-
-fn write_pipeline_with_stages(world: &World, stage_count: usize) {
-    let stages: Vec<_> = (0..stage_count)
-        .map(|number| json!({"name": format!("S{number}"), "command": "true"}))
-        .collect();
-    world.write("app/cybervisor.yaml", json!({"stages": stages}).to_string());
-}
-
-#[test]
-fn a_count_at_its_limit_is_accepted_and_a_far_larger_one_is_refused_in_little_memory() {
-    type WriteInput = fn(&World, usize);
-    let cases: [(WriteInput, usize, &str); 3] = [
-        (write_skill_with_files, 5000, "cyborgy skills install ./ship"),
-        (
-            write_api_with_operations,
-            20_000,
-            "cyborgy apis add a --spec api.json --base-url https://a.example",
-        ),
-        (write_pipeline_with_stages, 1000, "cybervisor validate"),
-    ];
-    for (write_input, max_count, line) in cases {
-        let world = world_with_fake_agents();
-        write_input(&world, 5 * max_count);
-        run_with_memory_limit(&world, line).assert_failure(1, " is limited to ");
-
-        fs::remove_dir_all(&world.cwd).unwrap();
-        fs::create_dir(&world.cwd).unwrap();
-        write_input(&world, max_count);
-        run_with_memory_limit(&world, line).assert_success();
-    }
-}
-
-#[test]
-fn an_overlong_line_is_refused_or_skipped_in_little_memory() {
-    let world = world_with_fake_agents();
-    run_with_memory_limit(&world, "cyborgy import - </dev/zero")
-        .assert_failure(1, " is limited to 128 MiB");
-
-    // This agent prints a line of 1000 MiB, and then ends its turn normally.
-    let result = json!({"type": "result", "subtype": "success", "is_error": false});
-    fs::remove_file(world.path("bin/claude")).unwrap();
-    world.install_script("claude", &format!("head -c 1000M /dev/zero; echo; echo '{result}'"));
-    world.write("app/cybo.json", json!({"slug": "a", "name": "A", "engine": "claude"}).to_string());
-    let output = run_with_memory_limit(&world, "cybo hello").assert_success();
-    assert!(output.stderr.contains("a line was skipped"));
-}
-
-#[test]
-fn an_api_whose_operations_share_a_large_schema_takes_little_memory() {
-    let world = world_with_fake_agents();
-    let fields: Map<_, _> =
-        (0..150).map(|number| (format!("field{number}"), json!({"type": "string"}))).collect();
-    let body = json!({"content": {"application/json": {"schema": {"$ref": "#/thing"}}}});
-    let paths: Map<_, _> = (0..9000)
-        .map(|number| (format!("/things{number}"), json!({"put": {"requestBody": body}})))
-        .collect();
-    let api_spec = json!({"openapi": "3.0.3", "paths": paths, "thing": {"properties": fields}});
-    world.write("app/api.json", api_spec.to_string());
-
-    let line = "cyborgy apis add a --spec api.json --base-url https://a.example";
-    run_with_memory_limit(&world, line).assert_success();
-}
-
-#[test]
-fn an_api_document_at_its_limit_is_added_or_refused_within_256_mib() {
-    let head = r#"{"openapi": "3.0.3", "servers": [{"url": "https://a.example"}], "paths": {"#;
-    let fields: Map<_, _> =
-        (0..54).map(|number| (format!("field{number}"), json!({"type": "string"}))).collect();
-    let operation = |number: usize| {
-        let schema = json!({"description": format!("Thing {number}"), "properties": fields});
-        let body = json!({"content": {"application/json": {"schema": schema}}});
-        format!(r#""/things{number}": {}"#, json!({"put": {"requestBody": body}}))
-    };
-    let many_operations = Vec::from_iter((0..20_000).map(operation)).join(",");
-    let many_values = format!(r#""/a": {{"get": {{"tags": [{}0]}}}}"#, "0,".repeat(15 * MIB));
-    let many_paths =
-        Vec::from_iter((0..2 * MIB).map(|number| format!(r#""/{number}":0"#))).join(",");
-
-    for (paths, is_accepted) in [(many_operations, true), (many_values, false), (many_paths, false)]
-    {
-        let world = world_with_fake_agents();
-        assert!((24 * MIB..32 * MIB).contains(&paths.len()), "{}", paths.len());
-        world.write("app/api.json", format!("{head}{paths}}}}}"));
-        let output = world.run("time --format %M cyborgy apis add a --spec api.json");
-        assert_eq!(output.status.success(), is_accepted, "{}", output.stderr);
-        let peak_kib: usize = output.stderr.lines().last().unwrap().parse().unwrap();
-        assert!(peak_kib * KIB < 256 * MIB, "{peak_kib} KiB");
-    }
-}
-
-#[test]
-fn a_small_file_that_would_swell_is_refused_within_little_memory() {
-    let world = world_with_fake_agents();
-
-    // Each of the many tiny notes would get its own copy of the long headings above it.
-    let headings: String =
-        (1..=6).map(|level| format!("{} {}\n", "#".repeat(level), "a".repeat(200))).collect();
-    world.write("app/notes.md", headings + &"- a\n".repeat(500_000));
-
-    // Each variable expands to the next one twice, so the URL would double in length 40 times.
-    let mut variables = Map::new();
-    for number in 0..40 {
-        let next_twice = format!("{{v{0}}}{{v{0}}}", number + 1);
-        variables.insert(format!("v{number}"), json!({"default": next_twice}));
-    }
-    let server = json!({"url": "https://a.example/{v0}", "variables": variables});
-    world.write("app/api.json", json!({"openapi": "3.0.3", "servers": [server]}).to_string());
-
-    run_with_memory_limit(&world, "cyborgy memory import notes.md")
-        .assert_failure(1, " is limited to ");
-    run_with_memory_limit(&world, "cyborgy apis add a --spec api.json")
-        .assert_failure(1, "variable");
-}
-
 /// Returns the peak resident memory of the server's process, in MiB.
-fn peak_memory_mib(server: &Server) -> usize {
+pub fn peak_memory_mib(server: &Server) -> usize {
     let status = fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
     let field_kib = |name: &str| {
         let line = status.lines().find(|line| line.starts_with(name)).unwrap();
