@@ -25,7 +25,7 @@ use std::time::Duration;
 use tokio::sync::OnceCell;
 use tracing::Instrument;
 
-pub use self::remote::{OPS_PATH, RemoteBackend};
+pub use self::remote::{CERTIFICATE_HINT, OPS_PATH, RemoteBackend};
 pub use self::retry::{Backoff, retry};
 use self::runner_socket::{RawRequest, RunnerBackend};
 use crate::error::{Error, Result};

@@ -26,6 +26,10 @@ use crate::sys::{env, fs, http};
 /// The start of the URL path for an operation, which the operation's name completes.
 pub const OPS_PATH: &str = "/api/ops/";
 
+/// The hint for a server whose certificate is refused.
+pub const CERTIFICATE_HINT: &str = "if a private authority has issued its certificate, name that \
+                                    authority's certificate in SSL_CERT_FILE";
+
 /// The time to wait for a response to begin, before extra time is added for a large request or for
 /// an operation that waits on the server.
 const BASE_RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -355,8 +359,12 @@ impl RemoteBackend {
 
     fn unavailable_error(&self, cause: &str) -> Error {
         let message = format!("cannot use the server {}: {cause}", self.address);
-        let hint = "try again when it is back, and check whether a write got through; \
-                    `cyborgy config show` says why this server is used";
+        let hint = if cause.contains("certificate") {
+            CERTIFICATE_HINT
+        } else {
+            "try again when it is back, and check whether a write got through; \
+             `cyborgy config show` says why this server is used"
+        };
         Error::new(ErrorKind::Unavailable, message).hint(hint)
     }
 

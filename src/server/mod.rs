@@ -161,7 +161,6 @@ impl Server {
         let password_link = auth::bootstrap(&store, &address).await?;
         let sign_in_link = password_link.map(|link| format!("{address}{}", link.path));
         relay::set_origin_pattern(&store, &tunnels.origin_pattern).await?;
-        tokio::spawn(housekeeping::run_periodically(store.clone()));
         if settings.release_target.is_some() || settings.clears_release {
             release::set_target(&store, settings.release_target.as_ref()).await?;
         }
@@ -213,6 +212,7 @@ impl Server {
             .as_ref()
             .map(|tls| RustlsAcceptor::new(tls.config.clone()).acceptor(NoDelayAcceptor));
 
+        let housekeeping = tokio::spawn(housekeeping::run_periodically(app.store.clone()));
         let signal_handler = tokio::spawn(handle_signals(signals, tls, app.clone(), handle));
         let result = match tls_acceptor {
             Some(acceptor) => server.acceptor(acceptor).serve(service).await,
@@ -224,6 +224,7 @@ impl Server {
             _ = streams_closed => {}
             _ = signal_handler => {}
         }
+        housekeeping.abort();
         let _ = tokio::time::timeout(STORE_CLOSE_TIMEOUT, app.store.close()).await;
         result.map_err(serve_error)
     }

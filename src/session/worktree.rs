@@ -292,6 +292,6 @@ fn parse_abandoned_commit(reflog_entry: &str) -> Option<&str> {
 pub fn require_repository(source: &Path) -> Result<Repository> {
     Repository::discover(source).ok_or_else(|| {
         Error::invalid(format!("{} is not in a Git repository", source.display()))
-            .hint("choose another folder, or do without a worktree")
+            .hint("start anew in the project's folder, or without a worktree")
     })
 }

@@ -139,5 +139,8 @@ fn the_overnight_guide_ends_with_the_verified_work_merged() {
     assert!(guide.run(&world, "cybervisor diff").contains("+echo feature"));
     guide.run(&world, "git merge");
     assert_eq!(world.read("app/feature.sh"), "echo feature\n");
+    let status = world.run_ok("cybervisor status");
+    assert!(status.contains("has been merged") && !status.contains("git merge"), "{status}");
+    world.run("cybervisor undo").assert_failure(1, "git revert");
     guide.assert_finished();
 }

@@ -155,7 +155,7 @@ fn tls_is_served_and_a_renewed_certificate_is_taken_up() {
 
     // The server keeps presenting the old certificate until it gets SIGHUP.
     issue_certificate(&server.world);
-    whoami("tls.pem").assert_failure(1, "certificate");
+    whoami("tls.pem").assert_failure(1, "certificate in SSL_CERT_FILE");
     server.signal("HUP");
     assert!(eventually(|| whoami("tls.pem").status.success()));
 }

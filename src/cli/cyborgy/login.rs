@@ -8,7 +8,9 @@ use super::dump;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::credential::{Credential, TokenStore};
 use crate::client::dump::format_counts;
-use crate::client::{AppContext, Backend, DatabaseLocation, RemoteBackend, device_flow, login};
+use crate::client::{
+    AppContext, Backend, CERTIFICATE_HINT, DatabaseLocation, RemoteBackend, device_flow, login,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::address::ServerAddress;
 use crate::ops::accounts::tokens::{LogOut, WhoAmI};
@@ -80,7 +82,8 @@ impl LoginTarget {
     /// Adds advice to an `Unavailable` error, or replaces that error if no server was ever
     /// configured. Returns any other error unchanged.
     fn explain_unavailable(&self, error: Error) -> Error {
-        if error.kind != ErrorKind::Unavailable {
+        let has_own_hint = error.hints.iter().any(|hint| hint == CERTIFICATE_HINT);
+        if error.kind != ErrorKind::Unavailable || has_own_hint {
             return error;
         }
         if self.is_unconfigured_default {

@@ -138,7 +138,13 @@ fn print_password_link(
 ) -> Result<()> {
     let server = match app.backend.remote() {
         Some(remote) => remote.address.to_string(),
-        None => link.server.unwrap_or_else(|| ServerAddress::default_for(app.profile).to_string()),
+        None => link.server.unwrap_or_else(|| {
+            ui.warn(
+                "this link is for a store on which no server has run yet; for your team's server, \
+                 first run `cyborgy login URL`",
+            );
+            ServerAddress::default_for(app.profile).to_string()
+        }),
     };
     let url = format!("{server}{}", link.path);
     ui.status(format!(

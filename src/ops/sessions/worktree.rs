@@ -32,7 +32,7 @@ impl MergeOutcome {
                 format!("Merged into {into}, which is now at {commit:.8}.")
             }
             Self::NothingToMerge { into, .. } => {
-                format!("{into} already has all of this work.")
+                format!("There is nothing to merge: the branch has nothing that {into} lacks.")
             }
             Self::Conflict { into, files } => {
                 format!(

@@ -89,10 +89,18 @@ impl Report {
                 check_source.or(no_checks.then(|| "none ran".to_owned())).unwrap_or_default(),
             ),
             ("Sandbox", self.sandbox.clone().unwrap_or_default()),
-            ("Log", AUDIT_LOG.to_owned()),
+            ("Log", self.log_path()),
         ];
         fields.retain(|(_, value)| !value.is_empty());
         Block::Fields(fields)
+    }
+
+    /// Returns the path of the run's log, as seen from where the user has started the run.
+    fn log_path(&self) -> String {
+        match self.branch {
+            Some(_) => self.folder.join(AUDIT_LOG).display().to_string(),
+            None => AUDIT_LOG.to_owned(),
+        }
     }
 
     fn check_blocks(&self, detail: Detail) -> Vec<Block> {

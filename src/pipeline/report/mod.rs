@@ -69,6 +69,8 @@ pub enum RunState {
     Stopped,
     /// The run has stopped, and `undo` has taken its changes back.
     Undone,
+    /// The run has stopped, and its branch has been merged.
+    Merged,
 }
 
 #[derive(Debug, Serialize)]
@@ -142,9 +144,17 @@ impl Report {
         if report.is_undone {
             report.summary.insert(0, "The run's changes have been undone.".to_owned());
         }
+        if state == RunState::Merged {
+            report.summary.push("Its branch has been merged.".to_owned());
+        }
         report.next_steps = report.choose_next_steps(record, state);
         if report.branch.is_some() {
             report.name_run_in_next_steps();
+            // The user is not in the worktree, which has the run's files.
+            for step in &mut report.next_steps {
+                *step =
+                    step.replace(" .cybervisor/", &format!(" {}/.cybervisor/", folder.display()));
+            }
         }
         report
     }
@@ -197,7 +207,7 @@ impl Report {
         } else if record.awaits_verification && self.verdict == Verdict::Unfinished {
             steps.push("run `cybervisor resume` to have the work verified".to_owned());
         }
-        let has_changes = self.changed_files.as_ref().is_some_and(|files| !files.is_empty());
+        let has_changes = self.has_changed_files() && state != RunState::Merged;
         if self.verdict == Verdict::DryRun {
             steps.push("to have the work done, run the same command on a real agent".to_owned());
         } else if has_changes && !is_suggested(&steps, "cybervisor diff") {
@@ -234,7 +244,9 @@ impl Report {
         // Git removes a worktree that has submodules or build output only if it is forced to.
         let command =
             format!("git worktree remove --force {}", text::shell_quote(&root.to_string_lossy()));
-        steps.push(format!("once you need only what is committed, run `{command}`"));
+        steps.push(format!(
+            "once you need only what is committed, and not this report, run `{command}`"
+        ));
     }
 }
 

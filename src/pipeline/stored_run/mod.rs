@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::model::run_handle::{RunBranch, RunHandle};
 use crate::model::{ids, limits};
 use crate::sandbox;
+use crate::sys::git::GitRunner;
 use crate::sys::{caller, fs};
 
 /// The folder in a project's data directory that has a file for each run in a worktree. The file
@@ -155,7 +156,8 @@ impl StoredRun {
             return Ok(Self { app: app.clone(), record, is_superseded: true });
         }
         Err(Error::not_found(format!("this folder has no run `{name}`"))
-            .hint("`cybervisor status` shows the ids of the latest runs, and .cybervisor/backups has those of earlier ones"))
+            .hint("`cybervisor status` shows the ids of the latest runs, and .cybervisor/backups has those of earlier ones")
+            .hint("a run in a worktree is gone once its worktree has been removed"))
     }
 
     /// Returns the report on the run as it is now.
@@ -169,6 +171,9 @@ impl StoredRun {
             if store.load_state::<UndoState>(UNDO_NAME)?.is_some_and(|undo| undo.has_undone_all()) {
                 state = RunState::Undone;
             }
+        }
+        if state != RunState::Running && self.is_merged().await? {
+            state = RunState::Merged;
         }
         let mut record = self.record.clone();
         journal::add_unfinished_usage(&mut record, folder);
@@ -196,6 +201,25 @@ impl StoredRun {
         };
         let before = checkpoints::last_saved(&store, attempt_number.saturating_sub(1))?;
         store.patch(&before, &after, format).await
+    }
+
+    /// Returns whether the folder in which the run was started has all the commits of its branch.
+    async fn is_merged(&self) -> Result<bool> {
+        let Some(worktree) = self.record.worktree.as_ref().filter(|one| one.is_committed) else {
+            return Ok(false);
+        };
+        let Some(git) = GitRunner::open(&self.app.env, &worktree.source_dir).await? else {
+            return Ok(false);
+        };
+        let branch_commit = git.resolve_commit(&format!("refs/heads/{}", worktree.branch)).await?;
+        let (Some(branch_commit), Some(head_commit)) = (branch_commit, git.head_commit().await?)
+        else {
+            return Ok(false);
+        };
+        let has_commits = Some(&branch_commit) != worktree.base_commit.as_ref();
+        let unmerged_commits = format!("{head_commit}..{branch_commit}");
+        Ok(has_commits
+            && git.first_line(&["rev-list", "--max-count=1", &unmerged_commits]).await?.is_none())
     }
 
     /// Returns whether the run is under way.

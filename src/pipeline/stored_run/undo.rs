@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::StoredRun;
 use crate::checkpoint::{CaptureOptions, Checkpoint, CheckpointStore, FilePath};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pipeline::run_dir::checkpoints::UNDO_NAME;
 use crate::pipeline::run_dir::{self, RunDir, record};
 use crate::sys::fs;
@@ -72,6 +72,12 @@ impl StoredRun {
     /// Restores the files that the run has changed, or reverses the last such restoration. Other
     /// files, and Git's branches, index and stash, stay as they are.
     pub async fn undo(&self) -> Result<UndoResult> {
+        if self.is_merged().await? {
+            return Err(Error::conflict(
+                "the run's branch has been merged, and `undo` would change only its worktree",
+            )
+            .hint("take its commits back with `git revert`"));
+        }
         let end = self.end_checkpoint(&mut self.require_checkpoints()?).await?;
         let run_dir = RunDir::lock(&self.app)?;
         let mut store = self.require_checkpoints()?;

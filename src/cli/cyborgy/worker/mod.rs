@@ -15,6 +15,7 @@ use crate::cli::Exit;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::{AppContext, Backend, DatabaseLocation};
 use crate::error::{Error, ErrorKind, Result};
+use crate::model::text;
 use crate::ops::workers::{ListWorkers, RemoveWorker};
 use crate::release::TrustedKeys;
 use crate::sys::config::Config;
@@ -213,6 +214,9 @@ async fn start(
             let manager = ManagerStatus::from_record(record, launcher);
             let message = format!("already-running: {}", manager.describe());
             return Err(Error::conflict(message).hint("run `cyborgy worker stop` first"));
+        }
+        if let Some(name) = identity.name.filter(|name| *name != record.name) {
+            ui.warn(format!("the running worker keeps its name; to rename it, run `cyborgy worker restart --name {}`", text::shell_quote(&name)));
         }
         let registered = launcher.await_registration(record)?;
         return report_started("already-running", registered, launcher, format, ui);
