@@ -291,7 +291,9 @@ start_postgres() {
 # Sets `offline_prefix` to the words that run a command as root, in a new network namespace whose
 # only interface is loopback.
 set_offline_prefix() {
-    local kept_variables=(HOME CARGO_MANIFEST_DIR "${!CYBORGY_TEST_@}" "${!CYBORGY_BENCH_@}")
+    # Cargo sets these two when it runs a suite, which finds the checkout and the debug build by them.
+    local kept_variables=(CARGO_MANIFEST_DIR CARGO_BIN_EXE_cyborgy)
+    kept_variables+=(HOME "${!CYBORGY_TEST_@}" "${!CYBORGY_BENCH_@}")
     require_commands ip:iproute2 unshare:util-linux
     offline_prefix=(env "PATH=$PATH:/usr/sbin:/sbin" unshare --net "$scripts_dir/with-loopback")
     if ((EUID != 0)); then
