@@ -1,7 +1,7 @@
 //! Walks a tree of folders that may have many thousands of files.
 //!
-//! With musl, the standard library looks each file up by its whole path. Looking it up from its open
-//! folder takes half the time.
+//! With musl, the standard library looks each file up by its whole path. This looks it up from its
+//! open folder instead.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

@@ -211,15 +211,16 @@ impl StoredRun {
         let Some(git) = GitRunner::open(&self.app.env, &worktree.source_dir).await? else {
             return Ok(false);
         };
-        let branch_commit = git.resolve_commit(&format!("refs/heads/{}", worktree.branch)).await?;
-        let (Some(branch_commit), Some(head_commit)) = (branch_commit, git.head_commit().await?)
-        else {
+        let branch = format!("refs/heads/{}", worktree.branch);
+        let Some(branch_commit) = git.resolve_commit(&branch).await? else { return Ok(false) };
+        let Some(head_commit) = git.head_commit().await? else { return Ok(false) };
+        // A branch with no commit of its own has nothing to merge.
+        if worktree.base_commit.as_ref() == Some(&branch_commit) {
             return Ok(false);
-        };
-        let has_commits = Some(&branch_commit) != worktree.base_commit.as_ref();
-        let unmerged_commits = format!("{head_commit}..{branch_commit}");
-        Ok(has_commits
-            && git.first_line(&["rev-list", "--max-count=1", &unmerged_commits]).await?.is_none())
+        }
+        let range = format!("{head_commit}..{branch_commit}");
+        let unmerged_commit = git.first_line(&["rev-list", "-1", &range]).await?;
+        Ok(unmerged_commit.is_none())
     }
 
     /// Returns whether the run is under way.
