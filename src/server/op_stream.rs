@@ -26,6 +26,9 @@ const TOKEN_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The number of ops in progress at which a stream is not read until one has ended.
 const MAX_RUNNING_OPS: usize = 256;
+/// The number of bytes that may wait for a client to read them. Without this limit, the answers to
+/// its pings could fill the memory.
+const MAX_UNSENT_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
 
 /// One client's stream.
 struct Stream {
@@ -33,8 +36,8 @@ struct Stream {
     token: Token,
     principal: Principal,
     token_checked_at: Instant,
-    /// The ops in progress, each of which returns its response.
-    running_ops: JoinSet<Vec<u8>>,
+    /// The ops in progress, each of which returns the id of its request and its result.
+    running_ops: JoinSet<(u64, Result<Vec<u8>>)>,
 }
 
 /// Checks the token, and upgrades the connection to a stream.
@@ -49,6 +52,8 @@ pub async fn accept(app: AppState, token: Token, upgrade: WebSocketUpgrade) -> R
     };
     let upgrade = upgrade
         .read_buffer_size(READ_BUFFER_BYTES)
+        .write_buffer_size(0)
+        .max_write_buffer_size(MAX_UNSENT_BYTES)
         .max_frame_size(MAX_MESSAGE_BYTES)
         .max_message_size(MAX_MESSAGE_BYTES);
     Ok(upgrade.on_upgrade(|socket| stream.serve(socket)))
@@ -66,7 +71,10 @@ impl Stream {
             let can_read = !is_stopping && self.running_ops.len() < MAX_RUNNING_OPS;
             let response = tokio::select! {
                 biased;
-                Some(response) = self.running_ops.join_next() => response.ok(),
+                Some(ended) = self.running_ops.join_next() => match ended {
+                    Ok((id, result)) => Some(self.finish_op(id, result).await),
+                    Err(_) => None,
+                },
                 () = &mut stop_requested, if !is_stopping => {
                     is_stopping = true;
                     None
@@ -114,15 +122,20 @@ impl Stream {
             let status_code =
                 result.as_ref().map_or_else(error_response::status_code, |_| StatusCode::OK);
             app.metrics.record_streamed_op(handler.name, status_code, started_at, &user);
-            match result {
-                Ok(json) => encode_response(id, Status::Output, &json),
-                Err(error) => {
-                    let json = serde_json::to_vec(&error).unwrap_or_default();
-                    encode_response(id, Status::Error, &json)
-                }
-            }
+            (id, result)
         });
         None
+    }
+
+    /// Returns the response to an op that has ended. A long poll may have outlasted its token.
+    async fn finish_op(&mut self, id: u64, result: Result<Vec<u8>>) -> Vec<u8> {
+        match self.check_token().await.and(result) {
+            Ok(json) => encode_response(id, Status::Output, &json),
+            Err(error) => {
+                let json = serde_json::to_vec(&error).unwrap_or_default();
+                encode_response(id, Status::Error, &json)
+            }
+        }
     }
 
     /// Looks the token up again if its last check is too old.

@@ -61,6 +61,23 @@ fn a_stream_has_the_rights_of_its_token_until_that_is_revoked() {
 }
 
 #[test]
+fn a_long_poll_that_outlasts_its_token_gets_no_output() {
+    let mut server = Server::start();
+    let mut stream = open_stream(&server, "full --full");
+    let poll_id = stream.send("release/await", AWAIT_RELEASE).unwrap();
+    assert_eq!(stream.call("release/await", GET_RELEASE).unwrap(), "null");
+    server.world.run_ok("cyborgy tokens revoke full --direct");
+    std::thread::sleep(std::time::Duration::from_secs(1));
+
+    // A server that stops ends its long polls.
+    server.signal("TERM");
+    let response = stream.receive().unwrap();
+    assert!(response.starts_with(&format!("{poll_id} error ")), "{response}");
+    assert!(response.contains("unauthenticated"), "{response}");
+    assert!(server.process.wait().unwrap().success());
+}
+
+#[test]
 fn a_long_poll_holds_up_no_other_op_and_is_answered_when_the_server_stops() {
     let mut server = Server::start();
     let mut stream = open_stream(&server, "full --full");

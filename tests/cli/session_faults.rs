@@ -112,6 +112,26 @@ fn a_worker_that_cannot_renew_its_lease_stops_its_agent_and_reconnects_later() {
 }
 
 #[test]
+fn a_turn_keeps_its_lease_while_the_largest_skill_is_uploaded() {
+    let server = Server::start();
+    let world = worker_host(&server);
+    world.write("home/.cyborgy/config.toml", "[worker]\nlease_seconds = 6");
+    world.write_skill("app/ship", "Ships it.");
+    for number in 1..5000 {
+        world.write(&format!("app/ship/{number}"), format!("{number:08}").repeat(1280));
+    }
+    let _worker = world.start_worker("");
+    // The agent ends its turn only when `~/more` and `~/rest` exist.
+    let id = world.run_ok("cyborgy sessions start --agent claude COUNT");
+    world.wait_for_session(&id, |session| session["status"] == "running");
+
+    world.run_ok("cyborgy skills install ./ship");
+    world.write("home/more", "");
+    world.write("home/rest", "");
+    assert_eq!(turn_statuses(&world, &id), ["completed"]);
+}
+
+#[test]
 fn a_paused_worker_cannot_write_after_its_lease_expires_but_runs_the_next_turn() {
     let server = Server::start();
     let world = worker_host(&server);
