@@ -198,6 +198,24 @@ fn an_api_document_at_its_limit_is_added_or_refused_within_256_mib() {
 }
 
 #[test]
+fn references_that_lead_to_too_much_text_are_refused_in_little_memory() {
+    // Each operation has the one large response, which is read again for it.
+    let add_api = |operation_count: usize| {
+        let world = world_with_fake_agents();
+        let operation = json!({"get": {"responses": {"200": {"$ref": "#/large"}}}});
+        let paths: Map<_, _> =
+            (0..operation_count).map(|number| (format!("/{number}"), operation.clone())).collect();
+        let response = json!({"description": "a".repeat(4 * MIB)});
+        let api_spec = json!({"openapi": "3.0.3", "paths": paths, "large": response});
+        world.write("app/api.json", api_spec.to_string());
+        let line = "cyborgy apis add a --spec api.json --base-url https://a.example";
+        run_with_memory_limit(&world, line)
+    };
+    add_api(250).assert_success();
+    add_api(20_000).assert_failure(1, "references lead to is limited to 1");
+}
+
+#[test]
 fn a_small_file_that_would_swell_is_refused_within_little_memory() {
     let world = world_with_fake_agents();
 
@@ -240,6 +258,22 @@ fn a_servers_definition_and_a_reply_are_limited() {
     };
     deny(100 * KIB).assert_failure(1, " is limited to 16 KiB");
     deny(15 * KIB).assert_success();
+}
+
+#[test]
+fn a_request_beyond_the_limit_of_standing_approvals_can_still_be_allowed_once() {
+    let world = world_with_fake_agents();
+    let _worker = world.start_worker("");
+    let id = world.run_ok("cyborgy sessions start --agent claude ASK_FOREVER");
+    let approve = |options: &str| {
+        world.wait_for_session(&id, |session| session["status"] == "waiting");
+        run_with_memory_limit(&world, &format!("cyborgy sessions approve {id} {options}"))
+    };
+    for _ in 0..200 {
+        approve("--always").assert_success();
+    }
+    approve("--always").assert_failure(1, " is limited to 200 standing approvals");
+    approve("").assert_success();
 }
 
 #[test]
