@@ -19,10 +19,8 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --component clippy,rustfmt
-      # The tests make network namespaces and containers.
-      - run: sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" .ci/run
+      - run: .ci/run
 
   nix:
     strategy:

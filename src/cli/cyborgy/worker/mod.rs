@@ -216,7 +216,8 @@ async fn start(
             return Err(Error::conflict(message).hint("run `cyborgy worker stop` first"));
         }
         if let Some(name) = identity.name.filter(|name| *name != record.name) {
-            ui.warn(format!("the running worker keeps its name; to rename it, run `cyborgy worker restart --name {}`", text::shell_quote(&name)));
+            let command = format!("cyborgy worker restart --name {}", text::shell_quote(&name));
+            ui.warn(format!("the running worker keeps its name; to rename it, run `{command}`"));
         }
         let registered = launcher.await_registration(record)?;
         return report_started("already-running", registered, launcher, format, ui);
