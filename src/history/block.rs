@@ -1,17 +1,11 @@
-//! Decides what is kept of a conversation's events, and packs that into blocks.
+//! Decides what is kept of a conversation's events, and splits that into blocks.
 //!
 //! A block is a run of events, compressed together. Its passages are the short pieces of its text
 //! that a search finds, so that a long message is not found by words that are far apart in it.
 
-use std::io::{Read, Write};
-
-use flate2::Compression;
-use flate2::bufread::DeflateDecoder;
-use flate2::write::DeflateEncoder;
 use serde_json::Value;
 
 use crate::agent::transcript::TimedEvent;
-use crate::error::{Error, ErrorKind, Result};
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::mask::Secrets;
 use crate::model::text;
@@ -21,15 +15,13 @@ pub const PASSAGE_BITS: u32 = 10;
 
 /// The size of text, and the number of events, at which a block ends. Together with the sizes below,
 /// these keep the number of a block's passages within [`PASSAGE_BITS`].
-const BLOCK_TEXT_BYTES: usize = 16 << 10;
+pub const BLOCK_TEXT_BYTES: usize = 16 << 10;
 const BLOCK_EVENTS: usize = 256;
 /// The size to which a prompt or an answer is cut.
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 /// The size to which a command or an error is cut.
 const MAX_DETAIL_BYTES: usize = 2000;
 const MAX_PASSAGE_BYTES: usize = 1000;
-/// The fastest level that does not use a fixed code, which compresses prose poorly.
-const COMPRESSION_LEVEL: u32 = 2;
 
 /// The fields of a tool's input that hold a command, or the name of a file.
 const KEPT_FIELDS: [&str; 10] = [
@@ -132,23 +124,6 @@ fn passage_length(text: &str) -> usize {
     last_break('\n').or(last_break(' ')).map_or(longest.len(), |end| end + 1)
 }
 
-pub fn encode(events: &[TimedEvent]) -> Result<Vec<u8>> {
-    let mut encoder = DeflateEncoder::new(Vec::new(), Compression::new(COMPRESSION_LEVEL));
-    let compressed =
-        encoder.write_all(&serde_json::to_vec(events)?).and_then(|()| encoder.finish());
-    compressed.map_err(|error| Error::failed(format!("cannot compress a conversation: {error}")))
-}
-
-pub fn decode(block: &[u8]) -> Result<Vec<TimedEvent>> {
-    let mut json = String::with_capacity(2 * BLOCK_TEXT_BYTES);
-    // Text that is cut short is not valid JSON, and is reported below.
-    let _ = DeflateDecoder::new(block).read_to_string(&mut json);
-    serde_json::from_str(&json).map_err(|_| {
-        Error::new(ErrorKind::Damaged, "a conversation in the history's index is damaged")
-            .hint(super::REBUILD_HINT)
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use jiff::Timestamp;
@@ -187,8 +162,7 @@ mod tests {
             let mut joined = String::new();
             for block in split_into_blocks(&events) {
                 prop_assert!(passages(block).count() < 1 << PASSAGE_BITS);
-                let decoded = decode(&encode(block).unwrap()).unwrap();
-                joined.extend(passages(&decoded).map(|(_, passage)| passage));
+                joined.extend(passages(block).map(|(_, passage)| passage));
             }
             let all_text: String = events.iter().map(|timed| searchable_text(&timed.event)).collect();
             prop_assert_eq!(joined, all_text);

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use rusqlite::{OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
 
-use super::{Filter, History, block};
+use super::{Filter, History, block, encoding};
 use crate::agent;
 use crate::agent::transcript::TimedEvent;
 use crate::error::{Error, Result};
@@ -236,7 +236,7 @@ impl History {
         for (number, end) in self.parts_of_thread(conversation, scope)? {
             let mut blocks = query.query([number])?;
             while let Some(row) = blocks.next()? {
-                let events = block::decode(&row.get::<_, Vec<u8>>(0)?)?;
+                let events = encoding::decode(&row.get::<_, Vec<u8>>(0)?)?;
                 let mut events = events.into_iter().filter(|timed| timed.at <= end);
                 if events.try_for_each(&mut visit).is_break() {
                     return Ok(());

@@ -1,8 +1,9 @@
 //! Lists the transcripts on this machine, as they are at one moment.
 
 use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, Hash, Hasher};
 
+use foldhash::quality::FixedState;
 use serde::Serialize;
 
 use super::job::Job;
@@ -50,7 +51,7 @@ impl Listing {
     }
 
     fn compute_fingerprint(&self) -> i64 {
-        let mut hasher = DefaultHasher::new();
+        let mut hasher = FixedState::default().build_hasher();
         for (agent, _, transcripts) in &self.agents {
             for Transcript { name, size, modified_at, .. } in transcripts {
                 (agent, name, size, modified_at).hash(&mut hasher);

@@ -5,6 +5,7 @@
 
 mod block;
 mod conversations;
+mod encoding;
 mod forget;
 mod job;
 mod listing;
@@ -23,6 +24,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use rusqlite::Connection;
+use rusqlite::config::DbConfig;
 
 pub use self::conversations::{Conversation, Message};
 use self::listing::Listing;
@@ -199,6 +201,9 @@ fn history_dir(dirs: &Dirs) -> PathBuf {
 fn open_database(dir: &Path) -> Result<Connection> {
     let db = Connection::open(dir.join(INDEX_FILE))?;
     db.busy_timeout(BUSY_TIMEOUT)?;
+    // Without this, SQLite compiles some statements again whenever a parameter is bound.
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
+    terms::add_functions(&db)?;
     let read_format = || db.query_one("PRAGMA user_version", [], |row| row.get::<_, i64>(0));
     if read_format()? == 0 {
         let _lock = fs::lock_dir(dir)?;

@@ -33,7 +33,7 @@ CREATE INDEX conversations_by_native_id ON conversations (agent, native_id);
 CREATE INDEX conversations_with_problems ON conversations (path)
 WHERE problem IS NOT NULL OR skipped_count > 0;
 
--- A conversation's events, as compressed JSON, in the order of `number`.
+-- A conversation's events, as `encoding.rs` packs them, in the order of `number`.
 CREATE TABLE blocks (
     number INTEGER PRIMARY KEY AUTOINCREMENT,
     conversation INTEGER NOT NULL,
@@ -46,7 +46,7 @@ CREATE VIRTUAL TABLE passages USING fts5 (
     terms, content = '', contentless_delete = 1, detail = none, tokenize = 'ascii'
 );
 -- The terms are written in large pieces, which then need fewer merges.
-INSERT INTO passages (passages, rank) VALUES ('hashsize', 8388608), ('automerge', 16);
+INSERT INTO passages (passages, rank) VALUES ('hashsize', 4194304), ('automerge', 16);
 
 -- One row for each call to a model, under a digest of what identifies that call.
 CREATE TABLE usage (

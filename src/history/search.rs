@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::block::{self, PASSAGE_BITS};
 use super::summary::{Member, Summary};
-use super::{Conversation, Filter, History, Message, terms};
+use super::{Conversation, Filter, History, Message, encoding, terms};
 use crate::error::Result;
 use crate::model::tokenizer;
 use crate::model::{limits, text};
@@ -69,7 +69,7 @@ impl History {
         let summary = self.load_summary()?;
         let mut rowids_by_term = Vec::new();
         for term in &terms {
-            rowids_by_term.push(self.find_passages(term)?);
+            rowids_by_term.push(terms::find_passages(&self.db, term)?);
         }
         let weights = TermWeights::new(&rowids_by_term, &summary);
         let candidates = group_into_threads(&summary, filter, rowids_by_term, &weights);
@@ -88,14 +88,6 @@ impl History {
         Ok(hits)
     }
 
-    /// Returns the rowids of the passages that have `term`, in ascending order.
-    fn find_passages(&self, term: &str) -> Result<Vec<i64>> {
-        let sql = "SELECT rowid FROM passages WHERE passages MATCH ? ORDER BY rowid";
-        let mut query = self.db.prepare_cached(sql)?;
-        let quoted_term = format!("\"{}\"", String::from_iter(terms::escape(term)));
-        Ok(query.query_map([quoted_term], |row| row.get(0))?.collect::<Result<_, _>>()?)
-    }
-
     fn load_passages(&self, candidate: &Candidate<'_>, terms: &[String]) -> Result<Vec<Passage>> {
         let mut query = self.db.prepare_cached("SELECT events FROM blocks WHERE number = ?")?;
         let used_places = candidate.best_passages.iter().filter(|(score, _)| *score > 0.0);
@@ -104,8 +96,9 @@ impl History {
         let mut passages = Vec::new();
         for same_block in rowids.chunk_by(|a, b| a >> PASSAGE_BITS == b >> PASSAGE_BITS) {
             let block_number = same_block[0] >> PASSAGE_BITS;
-            let events =
-                block::decode(&query.query_one([block_number], |row| row.get::<_, Vec<u8>>(0))?)?;
+            let events = encoding::decode(
+                &query.query_one([block_number], |row| row.get::<_, Vec<u8>>(0))?,
+            )?;
             for (rowid, (event, text)) in
                 (block_number << PASSAGE_BITS..).zip(block::passages(&events))
             {

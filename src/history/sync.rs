@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::job::Job;
 use super::listing::{Listing, Problem};
 use super::writer::{Batch, IndexedBlock, Writer};
-use super::{History, Settings, block, history_dir, terms};
+use super::{History, Settings, block, encoding, history_dir, terms};
 use crate::agent::transcript::{Cursor, Excerpt, TimedEvent};
 use crate::error::Result;
 use crate::model::event::Event;
@@ -222,7 +222,7 @@ impl<'a> Reader<'a> {
             let passages = block::passages(events).map(|(_, text)| tokenizer.terms_of(text));
             blocks.push(IndexedBlock {
                 passage_terms: passages.collect(),
-                data: block::encode(events)?,
+                data: encoding::encode(events)?,
             });
         }
         let read_bytes = excerpt.cursor.offset.saturating_sub(start.offset);

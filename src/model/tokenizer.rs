@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use foldhash::{HashMap, HashMapExt};
+use foldhash::{HashMap, HashMapExt, HashSet};
 use heck::ToSnakeCase;
 use rust_stemmers::{Algorithm, Stemmer};
 use unicode_normalization::UnicodeNormalization;
@@ -25,7 +25,7 @@ const MAX_CACHED_WORDS: usize = 50_000;
 const MAX_CACHED_WORD_BYTES: usize = 80;
 
 /// Common English words that carry little meaning, and the endings of contractions.
-static STOP_WORDS: LazyLock<BTreeSet<&str>> =
+static STOP_WORDS: LazyLock<HashSet<&str>> =
     LazyLock::new(|| include_str!("stop_words.txt").split_whitespace().collect());
 
 /// Returns every term of a document, including repeats.
@@ -203,9 +203,9 @@ fn split_trailing_number(part: &str) -> [&str; 2] {
 
 /// Removes the marks that people leave out when they type: European accents, and Hebrew and Arabic
 /// vowel points. The marks of other scripts distinguish words, so they are kept.
-fn strip_accents(text: &str) -> String {
+fn strip_accents(text: &str) -> Cow<'_, str> {
     if text.is_ascii() {
-        return text.to_owned();
+        return text.into();
     }
     let is_optional_mark = |c: char| {
         is_combining_mark(c) && matches!(c, '\u{300}'..='\u{36f}' | '\u{591}'..='\u{6ff}')

@@ -8,49 +8,64 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, open, statat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawDir, open, statat};
+
+/// The size of the buffer for a folder's entries, which holds a few hundred of them.
+const ENTRY_BUFFER_BYTES: usize = 16 << 10;
 
 /// A regular file.
 pub struct FoundFile {
+    /// The name that the caller has given it.
+    pub name: String,
     pub path: PathBuf,
     pub size: u64,
     pub modified_at: Timestamp,
 }
 
-/// Calls `visit` with each regular file up to `max_depth` levels below `dir` that `is_wanted` accepts.
-/// It follows no link below `dir`, and passes over whatever cannot be read.
+/// Calls `visit` with each regular file up to `max_depth` levels below `dir` for which `name_of`
+/// returns a name. It follows no link below `dir`, and passes over whatever cannot be read.
 pub fn visit_files(
     dir: &Path,
     max_depth: usize,
-    is_wanted: &dyn Fn(&Path) -> bool,
+    name_of: &dyn Fn(&Path) -> Option<&str>,
     visit: &mut dyn FnMut(FoundFile),
 ) {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let Ok(mut entries) = open(dir, flags, Mode::empty()).and_then(Dir::new) else { return };
-    while let Some(Ok(entry)) = entries.read() {
-        let name = OsStr::from_bytes(entry.file_name().to_bytes());
-        if name == "." || name == ".." {
+    let Ok(dir_fd) = open(dir, flags, Mode::empty()) else { return };
+    let mut buffer = Vec::with_capacity(ENTRY_BUFFER_BYTES);
+    let mut entries = RawDir::new(&dir_fd, buffer.spare_capacity_mut());
+    while let Some(Ok(entry)) = entries.next() {
+        let file_name = OsStr::from_bytes(entry.file_name().to_bytes());
+        if file_name == "." || file_name == ".." {
             continue;
         }
-        let path = dir.join(name);
-        let is_candidate = is_wanted(&path);
+        let path = join(dir, file_name);
+        let name = name_of(&path).map(str::to_owned);
         // Some file systems do not say what an entry is.
-        if !is_candidate && !matches!(entry.file_type(), FileType::Directory | FileType::Unknown) {
+        if name.is_none() && !matches!(entry.file_type(), FileType::Directory | FileType::Unknown) {
             continue;
         }
-        let stat =
-            entries.fd().and_then(|fd| statat(fd, entry.file_name(), AtFlags::SYMLINK_NOFOLLOW));
-        let Ok(stat) = stat else { continue };
-        match FileType::from_raw_mode(stat.st_mode) {
-            FileType::Directory if max_depth > 1 => {
-                visit_files(&path, max_depth - 1, is_wanted, visit)
+        let Ok(stat) = statat(&dir_fd, entry.file_name(), AtFlags::SYMLINK_NOFOLLOW) else {
+            continue;
+        };
+        match (FileType::from_raw_mode(stat.st_mode), name) {
+            (FileType::Directory, _) if max_depth > 1 => {
+                visit_files(&path, max_depth - 1, name_of, visit)
             }
-            FileType::RegularFile if is_candidate => {
+            (FileType::RegularFile, Some(name)) => {
                 let modified_at = Timestamp::new(stat.st_mtime, stat.st_mtime_nsec as i32);
                 let size = stat.st_size.cast_unsigned();
-                visit(FoundFile { path, size, modified_at: modified_at.unwrap_or_default() });
+                visit(FoundFile { name, path, size, modified_at: modified_at.unwrap_or_default() });
             }
             _ => {}
         }
     }
+}
+
+/// Does what `Path::join` does, with one allocation and not two.
+fn join(dir: &Path, file_name: &OsStr) -> PathBuf {
+    let mut path = PathBuf::with_capacity(dir.as_os_str().len() + 1 + file_name.len());
+    path.push(dir);
+    path.push(file_name);
+    path
 }

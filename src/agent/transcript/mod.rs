@@ -131,11 +131,10 @@ impl Transcript {
         name_of: impl Fn(&Path) -> Option<&str>,
     ) -> Vec<Self> {
         let mut transcripts = Vec::new();
-        let mut add = |FoundFile { path, size, modified_at }| {
-            let name = name_of(&path).unwrap_or_default().to_owned();
+        let mut add = |FoundFile { name, path, size, modified_at }| {
             transcripts.push(Self { name, path, modified_at, size });
         };
-        file_tree::visit_files(dir, max_depth, &|path| name_of(path).is_some(), &mut add);
+        file_tree::visit_files(dir, max_depth, &name_of, &mut add);
         transcripts
     }
 

@@ -61,10 +61,8 @@ pub fn partial_match_start(text: &str) -> Option<usize> {
 
 /// Returns every assignment in `text` whose name suggests a secret, whatever its value is.
 fn parse_assignments(text: &str) -> impl Iterator<Item = Assignment<'_>> {
-    text.bytes()
-        .enumerate()
-        .filter(|(_, byte)| matches!(byte, b'=' | b':'))
-        .filter_map(|(offset, _)| Assignment::parse(text, offset))
+    let operator_offsets = memchr::memchr2_iter(b'=', b':', text.as_bytes());
+    operator_offsets.filter_map(|offset| Assignment::parse(text, offset))
 }
 
 impl<'a> Assignment<'a> {

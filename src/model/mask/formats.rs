@@ -75,12 +75,8 @@ pub fn find(text: &str) -> Vec<(Range<usize>, &str)> {
     // If two matches have the same range, the first one's name is shown. Keys come first, because a
     // name such as `GITHUB_TOKEN` says more than `URL_PASSWORD` or `BEARER_TOKEN`.
     let mut matches = find_private_key_lines(text);
-    for run in find_runs(text, is_key_char) {
-        if run.len() >= MIN_KEY_BYTES
-            && let Some(key) = match_prefixed_key(text, run)
-        {
-            matches.push(key);
-        }
+    for run in find_runs(text, MIN_KEY_BYTES, is_key_char) {
+        matches.extend(match_prefixed_key(text, run));
     }
     matches.extend(find_passwords_in_commands(text));
     for offset in offsets_of(SCHEME_SEPARATOR, text) {
@@ -181,10 +177,8 @@ fn find_private_key_lines(text: &str) -> Vec<(Range<usize>, &'static str)> {
         if index > 0 && label.contains(PEM_PRIVATE_KEY_LABEL) {
             let body = block.split(PEM_END).next().unwrap_or_default();
             let body = &body[..body.floor_char_boundary(MAX_SECRET_BYTES)];
-            for run in find_runs(body, is_base64_char) {
-                if run.len() >= MIN_PEM_LINE_BYTES {
-                    lines.push((block_start + run.start..block_start + run.end, "PRIVATE_KEY"));
-                }
+            for run in find_runs(body, MIN_PEM_LINE_BYTES, is_base64_char) {
+                lines.push((block_start + run.start..block_start + run.end, "PRIVATE_KEY"));
             }
         }
         block_start += block.len() + PEM_BEGIN.len();
@@ -192,18 +186,27 @@ fn find_private_key_lines(text: &str) -> Vec<(Range<usize>, &'static str)> {
     lines
 }
 
-/// Returns the range of each maximal run of characters in `text` that `is_member` accepts.
+/// Returns the range of each maximal run of characters in `text` that `is_member` accepts, if it has
+/// at least `min_bytes`.
 ///
 /// The text is scanned byte by byte, so `is_member` must accept only ASCII characters.
-fn find_runs(text: &str, is_member: impl Fn(char) -> bool) -> impl Iterator<Item = Range<usize>> {
+fn find_runs(
+    text: &str,
+    min_bytes: usize,
+    is_member: impl Fn(char) -> bool,
+) -> impl Iterator<Item = Range<usize>> {
     let bytes = text.as_bytes();
-    let mut end = 0;
+    let is_gap = move |byte: &u8| !is_member(char::from(*byte));
+    let mut start = 0;
     std::iter::from_fn(move || {
-        let gap = bytes[end..].iter().position(|byte| is_member(char::from(*byte)))?;
-        let start = end + gap;
-        let length = bytes[start..].iter().take_while(|byte| is_member(char::from(**byte))).count();
-        end = start + length;
-        Some(start..end)
+        // Looking for a gap from the far end passes over most bytes of ordinary text.
+        while let Some(gap) = bytes.get(start..start + min_bytes)?.iter().rposition(&is_gap) {
+            start += gap + 1;
+        }
+        let length = bytes[start..].iter().take_while(|byte| !is_gap(byte)).count();
+        let run = start..start + length;
+        start = run.end;
+        Some(run)
     })
 }
 
@@ -240,4 +243,23 @@ fn find_passwords_in_commands(text: &str) -> Vec<(Range<usize>, &str)> {
         }
     }
     matches
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::model::proptest_config())]
+
+        #[test]
+        fn every_long_run_is_found_whole(text in "[aaab é]{0,60}", min_bytes in 1..6usize) {
+            let found: Vec<_> = find_runs(&text, min_bytes, is_key_char).map(|run| &text[run]).collect();
+            let runs = text.split(|c| !is_key_char(c));
+            let expected: Vec<_> = runs.filter(|run| run.len() >= min_bytes).collect();
+            prop_assert_eq!(found, expected);
+        }
+    }
 }

@@ -231,17 +231,17 @@ fn print_hits(hits: &[Hit], filter: &FilterArgs, ui: &Ui) -> Result<()> {
     if hits.is_empty() {
         ui.status(filter.explain_nothing("No conversation has those words"));
     }
-    for (index, Hit { conversation, passages }) in hits.iter().enumerate() {
-        if index > 0 {
-            ui.line("")?;
-        }
-        ui.line(heading(conversation))?;
-        for passage in passages {
-            ui.line(format!("  {}: {}", passage.from, passage.text))?;
-        }
-        ui.line(format!("  $ {}", resume_command(conversation, ui)))?;
+    let paragraphs: Vec<_> = hits.iter().map(|hit| describe_hit(hit, ui)).collect();
+    ui.stream(&paragraphs.join("\n"))
+}
+
+/// Returns the lines that show a hit, each with its line break.
+fn describe_hit(Hit { conversation, passages }: &Hit, ui: &Ui) -> String {
+    let mut lines = format!("{}\n", heading(conversation));
+    for passage in passages {
+        lines += &format!("  {}: {}\n", passage.from, passage.text);
     }
-    Ok(())
+    lines + &format!("  $ {}\n", resume_command(conversation, ui))
 }
 
 fn resume_command(conversation: &Conversation, ui: &Ui) -> String {
