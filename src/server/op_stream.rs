@@ -36,8 +36,15 @@ struct Stream {
     token: Token,
     principal: Principal,
     token_checked_at: Instant,
-    /// The ops in progress, each of which returns the id of its request and its result.
-    running_ops: JoinSet<(u64, Result<Vec<u8>>)>,
+    running_ops: JoinSet<EndedOp>,
+}
+
+struct EndedOp {
+    /// The id of its request.
+    id: u64,
+    name: &'static str,
+    started_at: Instant,
+    result: Result<Vec<u8>>,
 }
 
 /// Checks the token, and upgrades the connection to a stream.
@@ -52,6 +59,7 @@ pub async fn accept(app: AppState, token: Token, upgrade: WebSocketUpgrade) -> R
     };
     let upgrade = upgrade
         .read_buffer_size(READ_BUFFER_BYTES)
+        // This is the size at which a write is made. It has to be under the maximum.
         .write_buffer_size(0)
         .max_write_buffer_size(MAX_UNSENT_BYTES)
         .max_frame_size(MAX_MESSAGE_BYTES)
@@ -72,7 +80,7 @@ impl Stream {
             let response = tokio::select! {
                 biased;
                 Some(ended) = self.running_ops.join_next() => match ended {
-                    Ok((id, result)) => Some(self.finish_op(id, result).await),
+                    Ok(op) => Some(self.finish_op(op).await),
                     Err(_) => None,
                 },
                 () = &mut stop_requested, if !is_stopping => {
@@ -112,24 +120,24 @@ impl Stream {
             .check_token()
             .await
             .map(|()| (handler.run)(self.app.store.clone(), self.principal.clone(), request.json));
-        let app = self.app.clone();
-        let user = self.principal.user.clone();
         self.running_ops.spawn(async move {
             let result = match op_future {
                 Ok(op_future) => op_future.await,
                 Err(error) => Err(error),
             };
-            let status_code =
-                result.as_ref().map_or_else(error_response::status_code, |_| StatusCode::OK);
-            app.metrics.record_streamed_op(handler.name, status_code, started_at, &user);
-            (id, result)
+            EndedOp { id, name: handler.name, started_at, result }
         });
         None
     }
 
-    /// Returns the response to an op that has ended. A long poll may have outlasted its token.
-    async fn finish_op(&mut self, id: u64, result: Result<Vec<u8>>) -> Vec<u8> {
-        match self.check_token().await.and(result) {
+    /// Counts an op that has ended, and returns its response.
+    async fn finish_op(&mut self, EndedOp { id, name, started_at, result }: EndedOp) -> Vec<u8> {
+        // A long poll may have outlasted its token.
+        let result = self.check_token().await.and(result);
+        let status_code =
+            result.as_ref().map_or_else(error_response::status_code, |_| StatusCode::OK);
+        self.app.metrics.record_streamed_op(name, status_code, started_at, &self.principal.user);
+        match result {
             Ok(json) => encode_response(id, Status::Output, &json),
             Err(error) => {
                 let json = serde_json::to_vec(&error).unwrap_or_default();
