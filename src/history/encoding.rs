@@ -38,8 +38,8 @@ enum Content<'a> {
 }
 
 impl<'a> Record<'a> {
-    /// Returns the record of an event, or `None` if it is of a kind that is not kept.
-    fn new(TimedEvent { at, event }: &'a TimedEvent) -> Option<Self> {
+    /// Returns the record of an event. Fails if it is of a kind that is not kept.
+    fn new(TimedEvent { at, event }: &'a TimedEvent) -> Result<Self> {
         let content = match event {
             Event::Prompt { text } => Content::Prompt(text),
             Event::Text { text } => Content::Text(text),
@@ -50,9 +50,9 @@ impl<'a> Record<'a> {
             Event::TurnEnded { outcome: TurnOutcome::Failed { reason, .. } } => {
                 Content::Failure(reason)
             }
-            _ => return None,
+            _ => return Err(Error::failed("the history cannot store this kind of event")),
         };
-        Some(Self { at_micros: at.as_microsecond(), content })
+        Ok(Self { at_micros: at.as_microsecond(), content })
     }
 
     fn to_event(&self) -> TimedEvent {
@@ -74,7 +74,7 @@ pub fn encode(events: &[TimedEvent]) -> Result<Vec<u8>> {
     let failed = |error: &dyn std::error::Error| {
         Error::failed(format!("cannot compress a conversation: {error}"))
     };
-    let records: Vec<_> = events.iter().filter_map(Record::new).collect();
+    let records: Vec<_> = events.iter().map(Record::new).collect::<Result<_>>()?;
     let buffer = Vec::with_capacity(2 * BLOCK_TEXT_BYTES);
     let bytes = postcard::to_extend(&records, buffer).map_err(|error| failed(&error))?;
     let mut encoder = DeflateEncoder::new(Vec::new(), Compression::new(COMPRESSION_LEVEL));

@@ -1,5 +1,5 @@
 //! Erases conversations from the index: those that the user names, those in excluded folders, and
-//! those of removed sessions.
+//! those that belong to either or to a removed session.
 
 use rusqlite::{Connection, params};
 use serde_json::json;
@@ -11,6 +11,14 @@ use super::{Conversation, Filter, History, history_dir};
 use crate::error::{Error, Result};
 use crate::model::text;
 use crate::sys::{caller, fs};
+
+/// The conversations of removed sessions, and the subagents and further files of forgotten ones.
+const ORPHANS_OF_FORGOTTEN: &str = "kept WHERE session IN removed_sessions
+    OR (agent, coalesce(parent_id, native_id))
+        IN (SELECT agent, native_id FROM conversations WHERE state = 'forgotten')";
+/// The subagents of excluded conversations, which may have run in other folders.
+const ORPHANS_OF_EXCLUDED: &str = "conversations WHERE (agent, parent_id)
+    IN (SELECT agent, native_id FROM conversations WHERE state = 'excluded')";
 
 /// Why a conversation is not in the index.
 #[derive(Clone, Copy, IntoStaticStr)]
@@ -57,8 +65,10 @@ impl History {
         let count = count_listed(&self.load_conversations(&Filter::default())?);
         let transaction = self.db.unchecked_transaction()?;
         self.mark_as_changed()?;
-        for id in Listing::new(&self.env).jobs().keys() {
-            self.db.execute("INSERT OR IGNORE INTO conversations (id) VALUES (?)", [id])?;
+        for job in Listing::new(&self.env).jobs().values() {
+            // Most agents name a transcript after their id for its conversation.
+            let sql = "INSERT OR IGNORE INTO conversations (id, agent, native_id) VALUES (?, ?, ?)";
+            self.db.execute(sql, [&job.id, job.agent, &job.transcript.name])?;
         }
         // This is much faster than deleting one passage after the other.
         self.db.execute_batch(
@@ -76,6 +86,7 @@ impl History {
         let numbers: Vec<_> =
             conversations.iter().map(|conversation| conversation.number).collect();
         self.erase(&numbers, State::Forgotten)?;
+        self.erase_orphans()?;
         Ok(count_listed(conversations))
     }
 
@@ -101,10 +112,19 @@ impl History {
         Ok(())
     }
 
-    /// Erases the conversations of the sessions that the user has removed. The caller holds the lock.
-    pub(super) fn erase_removed_sessions(&self) -> Result<()> {
-        let numbers = self.select_numbers("kept WHERE session IN removed_sessions")?;
-        self.erase(&numbers, State::Forgotten)
+    /// Erases what belongs to a removed session or to an erased conversation, such as a subagent that
+    /// has started since. The caller holds the lock.
+    pub(super) fn erase_orphans(&self) -> Result<()> {
+        // An erased subagent may have subagents of its own.
+        loop {
+            let forgotten = self.select_numbers(ORPHANS_OF_FORGOTTEN)?;
+            self.erase(&forgotten, State::Forgotten)?;
+            let excluded = self.select_numbers(ORPHANS_OF_EXCLUDED)?;
+            self.erase(&excluded, State::Excluded)?;
+            if forgotten.is_empty() && excluded.is_empty() {
+                return Ok(());
+            }
+        }
     }
 
     fn have_exclusions_changed(&self) -> Result<bool> {
@@ -158,8 +178,8 @@ fn count_listed(conversations: &[Conversation]) -> usize {
 pub(super) fn delete_conversations(db: &Connection, numbers: &[i64], state: State) -> Result<()> {
     for number in numbers {
         delete_events(db, *number)?;
-        let sql = "REPLACE INTO conversations (number, id, state)
-                   SELECT number, id, ? FROM conversations WHERE number = ?";
+        let sql = "REPLACE INTO conversations (number, id, agent, native_id, state)
+                   SELECT number, id, agent, native_id, ? FROM conversations WHERE number = ?";
         db.prepare_cached(sql)?.execute(params![<&str>::from(state), number])?;
     }
     let sql = "DELETE FROM usage WHERE conversation IN (SELECT value FROM json_each(?))";

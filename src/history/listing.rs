@@ -60,15 +60,16 @@ impl Listing {
         hasher.finish().cast_signed()
     }
 
-    /// Returns a job for each transcript, by its id.
+    /// Returns a job for the latest transcript of each conversation, by its id.
     pub fn jobs(&self) -> HashMap<String, Job> {
-        let mut jobs = HashMap::new();
+        let mut jobs = HashMap::<String, Job>::new();
         for &(agent, format, ref transcripts) in &self.agents {
-            let mut transcripts = transcripts.clone();
-            // If a transcript has been copied to another folder, the newest copy counts.
-            transcripts.sort_unstable_by_key(|transcript| transcript.modified_at);
             for transcript in transcripts {
                 let id = text::short_digest([agent, &transcript.name]);
+                if jobs.get(&id).is_some_and(|job| !transcript.is_later_than(&job.transcript)) {
+                    continue;
+                }
+                let transcript = transcript.clone();
                 let cursor = Cursor::default();
                 let job = Job { id, agent, format, transcript, cursor, folder: None };
                 jobs.insert(job.id.clone(), job);

@@ -1,7 +1,7 @@
 -- Format 1 of the history's index. Times are Unix times in microseconds.
 
 -- One row for each transcript that has been seen. A conversation that is excluded or forgotten keeps
--- only its id, so that it is not read again.
+-- only its ids, so that neither it nor a subagent of it comes back.
 CREATE TABLE conversations (
     number INTEGER PRIMARY KEY AUTOINCREMENT,
     id TEXT NOT NULL UNIQUE,

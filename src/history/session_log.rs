@@ -57,7 +57,7 @@ pub async fn remove_session(app: &AppContext, session: &str) -> Result<()> {
         let history = History::open(&app)?;
         let _lock = fs::lock_dir(&dir)?;
         history.read_session_log()?;
-        history.erase_removed_sessions()
+        history.erase_orphans()
     })
     .await
 }

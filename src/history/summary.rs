@@ -61,7 +61,7 @@ impl Summary {
 }
 
 impl History {
-    /// Returns the stored summary. While another process syncs there is none, and one is built.
+    /// Returns the stored summary. Builds one if that is damaged, or missing as it is during a sync.
     pub(super) fn load_summary(&self) -> Result<Summary> {
         let decode = |row: &rusqlite::Row<'_>| Ok(postcard::from_bytes(row.get_ref(0)?.as_blob()?));
         match self.db.query_one("SELECT data FROM summary", [], decode).optional()? {
@@ -78,7 +78,7 @@ impl History {
         Ok(())
     }
 
-    /// Drops the summary, and has the next use of the index sync it. The caller holds the lock.
+    /// Drops the summary and the fingerprint, so that the next use syncs. The caller holds the lock.
     pub(super) fn mark_as_changed(&self) -> Result<()> {
         Ok(self.db.execute_batch("UPDATE progress SET listing = NULL; DELETE FROM summary")?)
     }

@@ -3,6 +3,7 @@
 //! A few threads read, mask, tokenize and compress. One writes, and saves each transcript's cursor
 //! in the same transaction as what was read before it, so a kill loses and doubles nothing.
 
+use std::cmp::Ordering::{Equal, Greater, Less};
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -40,8 +41,8 @@ pub struct SyncReport {
 impl History {
     /// Brings the index up to date, and returns what `query` then returns.
     ///
-    /// `lister` mostly shows nothing new, so `query` runs meanwhile. It runs again if the index was
-    /// not up to date.
+    /// Often no transcript has changed, so `query` runs while `lister` is still listing them. It runs
+    /// again if the index was not up to date.
     pub(super) fn sync_and_query<T>(
         &self,
         lister: JoinHandle<Listing>,
@@ -85,7 +86,7 @@ impl History {
         let jobs = self.changed_jobs(&listing)?;
         let read_count = jobs.len();
         self.read_all(jobs, on_progress)?;
-        self.erase_removed_sessions()?;
+        self.erase_orphans()?;
         self.store_summary()?;
         // A transcript that could not be read is tried again by the next sync.
         if self.changed_jobs(&listing)?.is_empty() {
@@ -97,8 +98,8 @@ impl History {
     /// Returns a job, with its cursor, for each transcript that has something new.
     fn changed_jobs(&self, listing: &Listing) -> Result<HashMap<String, Job>> {
         let mut jobs = listing.jobs();
-        let mut query =
-            self.db.prepare("SELECT id, state, version, cursor, folder FROM conversations")?;
+        let sql = "SELECT id, state, version, cursor, folder, path FROM conversations";
+        let mut query = self.db.prepare(sql)?;
         let mut rows = query.query([])?;
         while let Some(row) = rows.next()? {
             let id: String = row.get(0)?;
@@ -106,9 +107,20 @@ impl History {
             let is_kept = row.get::<_, String>(1)? == "kept";
             if !is_kept || row.get::<_, Option<String>>(2)? == Some(job.transcript.version()) {
                 jobs.remove(&id);
-            } else if let Some(cursor) = row.get::<_, Option<String>>(3)? {
-                job.cursor = serde_json::from_str(&cursor).unwrap_or_default();
-                job.folder = row.get(4)?;
+                continue;
+            }
+            let Some(cursor) = row.get::<_, Option<String>>(3)? else { continue };
+            let cursor: Cursor = serde_json::from_str(&cursor).unwrap_or_default();
+            let read_path: String = row.get(5)?;
+            match job.transcript.size.cmp(&cursor.offset) {
+                // An earlier copy would take the end of the conversation out of the index.
+                Less if job.transcript.is_copy_of(read_path.as_ref()) => drop(jobs.remove(&id)),
+                // A file that has changed but not grown may have been edited anywhere.
+                Equal => {}
+                Less | Greater => {
+                    job.cursor = cursor;
+                    job.folder = row.get(4)?;
+                }
             }
         }
         Ok(jobs)
@@ -209,7 +221,7 @@ impl<'a> Reader<'a> {
         }
         if let Some(folder) = folder {
             if self.settings.excludes(folder) {
-                return Ok(Batch::Excluded);
+                return Ok(Batch::Excluded { native_id: excerpt.details.native_id });
             }
             if Path::new(folder).starts_with(self.own_cache_dir) {
                 excerpt.events.clear();

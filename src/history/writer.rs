@@ -29,7 +29,9 @@ pub(super) enum Batch {
         read_bytes: u64,
     },
     /// The conversation is in a folder that the user has excluded.
-    Excluded,
+    Excluded {
+        native_id: Option<String>,
+    },
     Failed(Error),
 }
 
@@ -69,7 +71,12 @@ impl<'a> Writer<'a> {
                 self.add_usage(job, number, &excerpt.usage)?;
                 self.update_conversation(job, number, &excerpt, &blocks)?;
             }
-            Batch::Excluded => forget::delete_conversations(self.db, &[number], State::Excluded)?,
+            Batch::Excluded { native_id } => {
+                let sql =
+                    "UPDATE conversations SET native_id = coalesce(native_id, ?) WHERE number = ?";
+                self.db.execute(sql, params![native_id, number])?;
+                forget::delete_conversations(self.db, &[number], State::Excluded)?;
+            }
             Batch::Failed(error) => {
                 // A file that is damaged is tried again only when it has changed.
                 let is_damaged = matches!(error.kind, ErrorKind::Invalid | ErrorKind::TooLarge);

@@ -69,3 +69,30 @@ fn join(dir: &Path, file_name: &OsStr) -> PathBuf {
     path.push(file_name);
     path
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn links_and_files_that_are_too_deep_are_passed_over() {
+        let temp_dir = tempfile::tempdir().unwrap();
+        let dir = temp_dir.path();
+        std::fs::create_dir_all(dir.join("a/b")).unwrap();
+        for file in ["top.txt", "top.other", "a/below.txt", "a/b/deep.txt"] {
+            std::fs::write(dir.join(file), "data").unwrap();
+        }
+        symlink("top.txt", dir.join("link.txt")).unwrap();
+        symlink("a/b", dir.join("folder-link.txt")).unwrap();
+
+        let mut found = Vec::new();
+        let mut add = |file: FoundFile| found.push((file.name, file.path, file.size));
+        visit_files(dir, 2, &|path| path.file_name()?.to_str()?.strip_suffix(".txt"), &mut add);
+        found.sort();
+        let below = ("below".to_owned(), dir.join("a/below.txt"), 4);
+        let top = ("top".to_owned(), dir.join("top.txt"), 4);
+        assert_eq!(found, [below, top]);
+    }
+}

@@ -47,9 +47,12 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
 
     peer("agentsview", &["daemon", "start"]).run().assert_success();
     let round = Cell::new(0);
-    let query_ms = medians_of_rounds(1, QUERY_ROUNDS, || {
+    let next_query = || {
         let ranks = QUERIES[round.replace(round.get() + 1) % QUERIES.len()];
-        let query = ranks.iter().map(|rank| word(*rank)).collect::<Vec<_>>().join(" ");
+        ranks.iter().map(|rank| word(*rank)).collect::<Vec<_>>().join(" ")
+    };
+    let query_ms = medians_of_rounds(1, QUERY_ROUNDS, || {
+        let query = next_query();
         let commands: [Command; 3] = [
             world.command_line(&format!("cyborgy history search --all {query}")),
             peer("navcom", &[&query]),
@@ -58,6 +61,12 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
         commands.map(time_to_exit_ms).into()
     });
     peer("agentsview", &["daemon", "stop"]).run().assert_success();
+    let grown_ms = medians_of_rounds(1, QUERY_ROUNDS, || {
+        let query = next_query();
+        world.save_claude_turn("growing", "2026-06-01", &format!("Turn {}", round.get()), "Done.");
+        let ours = world.command_line(&format!("cyborgy history search --all {query}"));
+        [ours, peer("navcom", &[&query])].map(time_to_exit_ms).into()
+    });
     let peer_query_ms = query_ms[1].min(query_ms[2]);
     assert_eq!(
         world.json_column(&format!("cyborgy history search --all {}", word(3000)), "id").len(),
@@ -91,7 +100,7 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
         },
         Target {
             description: "`history search` over that, from spawn".to_owned(),
-            result: format!("{:.0} ms", query_ms[0]),
+            result: format!("{:.1} ms", query_ms[0]),
             compared_with: format!(
                 "navcom: {:.0} ms, agentsview: {:.0} ms ({:.1}×)",
                 query_ms[1],
@@ -100,6 +109,17 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
             ),
             target: "1/10 of the faster",
             is_met: query_ms[0] * 10.0 <= peer_query_ms,
+        },
+        Target {
+            description: "The same, when a transcript has just grown".to_owned(),
+            result: format!("{:.0} ms", grown_ms[0]),
+            compared_with: format!(
+                "navcom: {:.0} ms ({:.0}×)",
+                grown_ms[1],
+                grown_ms[1] / grown_ms[0]
+            ),
+            target: "1/10 of the peer",
+            is_met: grown_ms[0] * 10.0 <= grown_ms[1],
         },
     ]
 }

@@ -1,16 +1,13 @@
 //! Tests `cyborgy history`, `--from` and the `search_history` tool, on transcripts that the tests write.
 
-use std::process::Stdio;
-use std::time::Duration;
-
 use rig::{RunExt, World, snapshot_tree};
-use serde_json::{Value, json};
+use serde_json::json;
 
-const INDEX_DIR: &str = "home/.local/share/cyborgy/prod/history";
+pub const INDEX_DIR: &str = "home/.local/share/cyborgy/prod/history";
 
 /// Returns the agents' own ids of the conversations that a command lists.
 #[track_caller]
-fn found(world: &World, arguments: &str) -> Vec<String> {
+pub fn found(world: &World, arguments: &str) -> Vec<String> {
     world.json_column(&format!("cyborgy history {arguments}"), "native_id")
 }
 
@@ -20,7 +17,7 @@ fn index_has(world: &World, text: &str) -> bool {
     files.values().any(|bytes| bytes.windows(text.len()).any(|window| window == text.as_bytes()))
 }
 
-fn total_input_tokens(world: &World) -> u64 {
+pub fn total_input_tokens(world: &World) -> u64 {
     let rows = world.run_json("cyborgy history usage");
     rows.as_array().unwrap().iter().map(|row| row["input"].as_u64().unwrap()).sum()
 }
@@ -29,7 +26,7 @@ fn total_input_tokens(world: &World) -> u64 {
 fn a_hit_has_its_passages_its_agent_its_date_and_the_command_that_resumes_it() {
     let mut world = World::with_local_store();
     world.save_claude_turn("one", "2026-03-01", "The migration hangs", "It needs lock_timeout.");
-    world.save_claude_turn("two", "2026-03-02", "Style the page", "Done in C++ and 缓存.");
+    world.save_claude_turn("two", "2026-03-02", "Style the page", "Done in C++\r\nand 缓存.");
     world.enter_dir("elsewhere");
     world.save_claude_turn("three", "2026-03-03", "Another migration", "Done.");
     world.enter_dir("app");
@@ -58,7 +55,9 @@ fn a_hit_has_its_passages_its_agent_its_date_and_the_command_that_resumes_it() {
     for name in [&id[..6], "one"] {
         assert!(world.run_ok(&format!("cyborgy history show {name}")).contains("agent: It needs"));
     }
+    assert!(world.run_ok("cyborgy history show two").contains("Done in C++\n  and"));
     world.run("cyborgy history show nope").assert_failure(1, "no conversation has the id `nope`");
+    world.run("cyborgy --from codex").assert_failure(2, "`--from last codex`");
     world.run("cyborgy history list --since soon").assert_failure(2, "12h, 7d");
 }
 
@@ -146,11 +145,13 @@ fn a_forgotten_conversation_is_in_no_file_and_never_comes_back() {
     world.run_ok("cyborgy history forget one");
     world.save_claude_turn("one", "2026-03-04", "zebra again", "Done.");
     assert_eq!(found(&world, "list --all"), ["three", "two"]);
+    assert_eq!(found(&world, "search --all zebra walrus otter"), ["three", "two"]);
     assert!(!index_has(&world, "zebra"));
     assert_eq!(total_input_tokens(&world), 200);
 
     world.run_ok("cyborgy history forget --workspace");
     assert_eq!(found(&world, "list --all"), ["three"]);
+    assert_eq!(found(&world, "search --all zebra walrus otter"), ["three"]);
     world.save_claude_turn("unread", "2026-03-05", "badger", "Done.");
     world.run_ok("cyborgy history forget --all");
     assert!(found(&world, "list --all").is_empty());
@@ -158,6 +159,33 @@ fn a_forgotten_conversation_is_in_no_file_and_never_comes_back() {
 
     world.save_claude_turn("later", "2026-03-06", "llama", "Done.");
     assert_eq!(found(&world, "search llama"), ["later"]);
+}
+
+/// Saves a subagent of Claude Code that has run in the folder `/elsewhere`.
+fn save_subagent(world: &World, parent: &str, task: &str) {
+    let line = json!({"type": "user", "cwd": "/elsewhere", "message": {"content": task}});
+    let path = format!("home/.claude/projects/p/{parent}/subagents/agent-a1b2c3d.jsonl");
+    world.append_json_lines(&path, &[line]);
+}
+
+#[test]
+fn a_subagent_shares_the_fate_of_its_own_parent() {
+    let mut world = World::with_local_store();
+    world.save_claude_turn("forgotten", "2026-03-01", "First", "Done.");
+    world.save_claude_turn("kept", "2026-03-02", "Second", "Done.");
+    world.run_ok("cyborgy history forget forgotten");
+    world.enter_dir("home/private");
+    world.save_claude_turn("excluded", "2026-03-03", "Third", "Done.");
+    world.write("home/.cyborgy/config.toml", "[history]\nexclude = ['~/private']");
+
+    for (parent, task) in [("forgotten", "zebra"), ("kept", "walrus"), ("excluded", "otter")] {
+        save_subagent(&world, parent, task);
+    }
+    assert_eq!(found(&world, "search --all zebra walrus otter"), ["kept"]);
+    assert!(!index_has(&world, "zebra") && !index_has(&world, "otter"));
+
+    world.write("home/.cyborgy/config.toml", "");
+    assert_eq!(found(&world, "search --all zebra otter"), ["excluded"]);
 }
 
 #[test]
@@ -227,59 +255,6 @@ fn usage_counts_forks_and_repeated_lines_once_and_knows_only_the_costs_that_it_i
     assert!(
         world.run("cyborgy history forget parent").stderr.contains("a fork shares its beginning")
     );
-}
-
-/// Writes enough conversations for a sync to take a while. Returns their input tokens.
-fn save_many_conversations(world: &World, conversation_count: u64) -> u64 {
-    let turn_count = 30;
-    for number in 0..conversation_count * turn_count {
-        let words: Vec<_> =
-            (0..150).map(|index| format!("word{}", number * index % 5000)).collect();
-        let id = format!("c{}", number / turn_count);
-        world.save_claude_turn(&id, "2026-03-01", &format!("Prompt {number}"), &words.join(" "));
-    }
-    conversation_count * turn_count * 100
-}
-
-/// Asserts that every conversation of [`save_many_conversations`] has each of its messages once.
-fn assert_complete(world: &World, input_tokens: u64) {
-    assert_eq!(total_input_tokens(world), input_tokens);
-    for id in found(world, "list --limit 1000").iter().step_by(5) {
-        let conversation = world.run_json(&format!("cyborgy history show {id}"));
-        assert_eq!(conversation["messages"].as_array().unwrap().len(), 60);
-    }
-}
-
-#[test]
-fn a_kill_during_a_sync_loses_and_doubles_nothing() {
-    let world = World::with_local_store();
-    let input_tokens = save_many_conversations(&world, 150);
-    let mut kill_count = 0;
-    for delay_ms in (0..).map(|step| 2.0 * 1.5_f64.powi(step)) {
-        let mut sync =
-            world.command_line("cyborgy history sync").stderr(Stdio::null()).spawn().unwrap();
-        std::thread::sleep(Duration::from_secs_f64(delay_ms / 1000.0));
-        sync.kill().unwrap();
-        if sync.wait().unwrap().success() {
-            break;
-        }
-        kill_count += 1;
-    }
-    assert!(kill_count > 2);
-    assert_complete(&world, input_tokens);
-}
-
-#[test]
-fn ten_syncs_at_once_agree() {
-    let world = World::with_local_store();
-    let input_tokens = save_many_conversations(&world, 20);
-    let reports: Vec<Value> = std::thread::scope(|scope| {
-        let syncs = [(); 10].map(|()| scope.spawn(|| world.run_json("cyborgy history sync")));
-        syncs.map(|sync| sync.join().unwrap()).into()
-    });
-    assert!(reports.iter().all(|report| report["conversations"] == 20), "{reports:?}");
-    assert_eq!(reports.iter().map(|report| report["read"].as_u64().unwrap()).sum::<u64>(), 20);
-    assert_complete(&world, input_tokens);
 }
 
 #[test]

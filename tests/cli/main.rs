@@ -40,6 +40,7 @@ mod files;
 mod gemini_home;
 mod history;
 mod history_formats;
+mod history_sync;
 mod install;
 mod launcher;
 mod login;

@@ -142,6 +142,20 @@ impl Transcript {
     pub fn version(&self) -> String {
         format!("{} {}", self.size, self.modified_at.as_nanosecond())
     }
+
+    /// Returns whether this may be a copy of the file at `path`, in another folder.
+    pub fn is_copy_of(&self, path: &Path) -> bool {
+        self.path != path && self.path.file_name() == path.file_name()
+    }
+
+    /// Returns whether this holds a later state of its conversation than `other` does.
+    pub fn is_later_than(&self, other: &Self) -> bool {
+        // Agents append, so of two copies the longer is the later, whenever it was copied.
+        if self.is_copy_of(&other.path) && self.size != other.size {
+            return self.size > other.size;
+        }
+        self.modified_at > other.modified_at
+    }
 }
 
 /// Reads a file that is a single JSON document.

@@ -77,13 +77,42 @@ fn read_in_pieces(agent: &str, file_name: &str, pieces: &[&[u8]]) -> (Vec<Event>
     (events, skipped_count)
 }
 
+/// Adds the messages to an OpenCode database one by one, each with its one part, and reads on after
+/// each. Returns all that was read.
+fn read_opencode_messages(messages: &[(Value, Value)]) -> Vec<Event> {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("opencode.db");
+    let db = rusqlite::Connection::open(&path).unwrap();
+    db.pragma_update(None, "synchronous", "OFF").unwrap();
+    let schema = "
+        CREATE TABLE session AS SELECT 'id' AS id, '/app' AS directory, NULL AS parent_id;
+        CREATE TABLE message (id TEXT, session_id TEXT, time_created INTEGER, data TEXT);
+        CREATE TABLE part (id TEXT, message_id TEXT, data TEXT);";
+    db.execute_batch(schema).unwrap();
+    let format = agent::find_by_name("opencode").unwrap().transcripts.as_ref().unwrap();
+    let transcript =
+        Transcript { name: "id".into(), path, modified_at: Timestamp::UNIX_EPOCH, size: 0 };
+    let mut cursor = Cursor::default();
+    let mut events = Vec::new();
+    for (number, (message, part)) in (0_i64..).zip(messages) {
+        let add_message = "INSERT INTO message VALUES (?1, 'id', ?1, ?2)";
+        db.execute(add_message, (number, message.to_string())).unwrap();
+        db.execute("INSERT INTO part VALUES (?1, ?1, ?2)", (number, part.to_string())).unwrap();
+        let excerpt = (format.read)(&transcript, &cursor).unwrap();
+        events.extend(excerpt.events.into_iter().map(|timed| timed.event));
+        cursor = excerpt.cursor;
+    }
+    events
+}
+
 /// Generates JSON with the keys and the values that the readers look for, in any arrangement.
 fn any_record() -> impl Strategy<Value = Value> {
     let word = || {
         let words = "type role message content text payload data usage tokens params update \
             sessionUpdate timestamp messages toolCalls modelUsage id input user assistant gemini \
             session_meta response_item event_msg token_count tool_use user.message cost-state \
-            turn_completed agent_message_chunk <system-reminder> <user_query>";
+            turn_completed agent_message_chunk time completed tool state error cache \
+            <system-reminder> <user_query>";
         prop::sample::select(words.split_whitespace().collect::<Vec<_>>())
     };
     let leaf = prop_oneof![
@@ -176,5 +205,20 @@ proptest! {
         let (events, _) = read_in_pieces(agent, file_name, &[text.as_bytes()]);
         let last_turn = [Event::Prompt { text: "a".into() }, Event::Text { text: "b".into() }];
         prop_assert!(events.ends_with(&last_turn));
+    }
+
+    #[test]
+    fn opencodes_rows_give_each_later_turn_once_whatever_came_before(
+        mut messages in prop::collection::vec((any_record(), any_record()), 0..4),
+        turns in prop::collection::vec(("[A-Zé\"]{1,8}", "[A-Z字\\\\]{1,8}"), 1..4),
+    ) {
+        let mut expected = Vec::new();
+        for (prompt, answer) in turns {
+            let complete_answer = json!({"role": "assistant", "time": {"completed": 1}});
+            messages.push((json!({"role": "user"}), json!({"type": "text", "text": prompt})));
+            messages.push((complete_answer, json!({"type": "text", "text": answer})));
+            expected.extend([Event::Prompt { text: prompt }, Event::Text { text: answer }]);
+        }
+        prop_assert!(read_opencode_messages(&messages).ends_with(&expected));
     }
 }

@@ -188,9 +188,13 @@ pub fn command() -> Command {
         .value_name("SLUG")
         .value_parser(clap::value_parser!(Name))
         .help("Start the agent as this cybo");
-    let from_option = Arg::new("from").long("from").value_name("ID").help(
-        "Have the agent carry on this conversation of any agent: `last`, or an id from `history`",
-    );
+    let from_help =
+        "Have the agent carry on this conversation of any agent: `last`, or an id from `history`";
+    let from_option = Arg::new("from")
+        .long("from")
+        .value_name("ID")
+        .value_parser(parse_conversation_id)
+        .help(from_help);
     let options = [role_option, cybo_option, from_option];
     let root = Command::default().args(options).subcommands(agent_commands);
     let add_examples = |subcommand: Command| {
@@ -203,6 +207,14 @@ pub fn command() -> Command {
         .about("The same memory, skills and roles for every coding agent")
         .subcommand_required(true)
         .arg_required_else_help(true)
+}
+
+/// Refuses an agent's name as the value of `--from`, which shows that the id was left out.
+fn parse_conversation_id(id: &str) -> Result<String> {
+    if agent::find_by_name(id).is_some() {
+        return Err(Error::usage(format!("name the conversation first, as in `--from last {id}`")));
+    }
+    Ok(id.to_owned())
 }
 
 /// Removes and returns the arguments that follow an agent's name. They belong to the agent, so clap

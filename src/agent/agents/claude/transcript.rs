@@ -1,5 +1,7 @@
 //! Reads Claude Code's transcripts: `projects/FOLDER/ID.jsonl`, and `ID/subagents/*.jsonl` there.
 
+use std::path::Path;
+
 use memchr::memmem;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -13,7 +15,7 @@ use crate::error::Result;
 pub const FORMAT: TranscriptFormat = TranscriptFormat {
     list: |env| {
         let projects_dir = super::config_dir(env)?.join("projects");
-        Ok(Transcript::find_files(&projects_dir, MAX_DEPTH, transcript::jsonl_stem))
+        Ok(Transcript::find_files(&projects_dir, MAX_DEPTH, name_of))
     },
     read,
     resume_arg: "--resume",
@@ -27,18 +29,39 @@ const TOKEN_FIELDS: [&str; 4] =
 #[derive(Default, Serialize, Deserialize)]
 struct Reader;
 
+/// Returns the name of a transcript. A subagent's id is short enough to occur twice, so its name
+/// starts at the folder of its parent.
+fn name_of(path: &Path) -> Option<&str> {
+    let stem = transcript::jsonl_stem(path)?;
+    let Some(subagents_dir) = find_subagents_dir(path) else { return Some(stem) };
+    let project_dir = subagents_dir.ancestors().nth(2)?;
+    path.strip_prefix(project_dir).ok()?.to_str()
+}
+
+/// Returns the `subagents` folder that a subagent's transcript is in, if it is in one.
+fn find_subagents_dir(path: &Path) -> Option<&Path> {
+    if !is_subagent_file(path) {
+        return None;
+    }
+    path.ancestors().find(|dir| dir.ends_with("subagents"))
+}
+
+fn is_subagent_file(path: &Path) -> bool {
+    transcript::jsonl_stem(path).is_some_and(|stem| stem.starts_with("agent-"))
+}
+
 fn read(transcript: &Transcript, cursor: &Cursor) -> Result<Excerpt> {
     let mut excerpt = transcript::read_lines::<Reader>(transcript, cursor)?;
     let details = &mut excerpt.details;
     // Older releases keep a subagent's file beside that of its parent, whose id its lines have.
-    if transcript.name.starts_with("agent-") {
-        let subagents_dir = transcript.path.ancestors().find(|dir| dir.ends_with("subagents"));
+    if is_subagent_file(&transcript.path) {
+        let subagents_dir = find_subagents_dir(&transcript.path);
         let parent_id = subagents_dir.and_then(|dir| transcript::ancestor_name(dir, 1));
         details.parent_id = parent_id.map(str::to_owned).or(details.native_id.take());
         details.is_subagent = true;
     }
     // A fork's lines may have the id of the conversation from which they were copied.
-    details.native_id = Some(transcript.name.clone());
+    details.native_id = transcript::jsonl_stem(&transcript.path).map(str::to_owned);
     Ok(excerpt)
 }
 

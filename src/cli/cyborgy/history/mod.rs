@@ -3,6 +3,7 @@
 mod usage;
 
 use std::cell::OnceCell;
+use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 
 use clap::{Args, Subcommand};
@@ -36,8 +37,8 @@ pub enum Command {
         #[command(flatten)]
         filter: FilterArgs,
         /// Show at most this many
-        #[arg(long, value_name = "N", default_value_t = 10)]
-        limit: usize,
+        #[arg(long, value_name = "N", default_value = "10")]
+        limit: NonZeroUsize,
         #[command(flatten)]
         format: OutputFormat,
     },
@@ -46,8 +47,8 @@ pub enum Command {
         #[command(flatten)]
         filter: FilterArgs,
         /// Show at most this many
-        #[arg(long, value_name = "N", default_value_t = 20)]
-        limit: usize,
+        #[arg(long, value_name = "N", default_value = "20")]
+        limit: NonZeroUsize,
         #[command(flatten)]
         format: OutputFormat,
     },
@@ -96,12 +97,14 @@ pub fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
     match command {
         Command::Search { words, filter, limit, format } => {
             let selection = filter.to_filter(app)?;
-            let search = |history: &History| history.search(&words.join(" "), &selection, limit);
+            let search =
+                |history: &History| history.search(&words.join(" "), &selection, limit.get());
             let (_history, hits, report) = open_with_progress(app, search)?;
             warn_of_unreadable_files(&report, ui);
             ui.show(format, &hits, |hits| print_hits(hits, &filter, ui))
         }
         Command::List { filter, limit, format } => {
+            let limit = limit.get();
             let history = open(app, ui)?;
             let mut conversations =
                 history.list(&filter.to_filter(app)?, limit.saturating_add(1))?;
@@ -280,7 +283,8 @@ fn show(name: &str, format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<(
         ])?;
         for Message { from, text, .. } in &messages {
             // Further lines are indented, so that no text can pose as another message.
-            ui.line(format!("\n{from}: {}", text.trim_end().replace('\n', "\n  ")))?;
+            let lines: Vec<_> = text.trim_end().lines().collect();
+            ui.line(format!("\n{from}: {}", lines.join("\n  ")))?;
         }
         Ok(())
     })
