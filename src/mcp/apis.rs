@@ -36,9 +36,7 @@ impl Tool for SearchApis {
     const EFFECT: ToolEffect = ToolEffect::ReadOnly;
 
     async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
-        // Some models fill in every argument, with an empty string for those that they do not mean.
-        let [query, api, operation, field] = [self.query, self.api, self.operation, self.field]
-            .map(|argument| argument.filter(|text| !text.trim().is_empty()));
+        let Self { query, api, operation, field } = self;
         if let (Some(api), Some(operation)) = (&api, operation) {
             let api = api.parse()?;
             let get =

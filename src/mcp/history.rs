@@ -35,8 +35,12 @@ impl Tool for SearchHistory {
             .hint("start the agent through `cyborgy`"));
         };
         let request = match (self.id, self.query) {
-            (Some(id), _) => Request::Read { id, cursor: self.cursor.unwrap_or(0) },
+            (Some(id), None) => Request::Read { id, cursor: self.cursor.unwrap_or(0) },
             (None, Some(query)) => Request::Search { query },
+            (Some(_), Some(_)) => {
+                return Err(Error::invalid("one conversation cannot be searched on its own")
+                    .hint("give only `query` to search, or only `id` to read"));
+            }
             (None, None) => {
                 return Err(
                     Error::invalid("there is nothing to look for").hint("give `query` or `id`")

@@ -204,10 +204,7 @@ impl ServerHandler for Server {
                 None,
             ));
         };
-        // Some models fill in every optional argument, and send an empty string for those that they
-        // do not need.
-        let mut arguments = request.arguments.unwrap_or_default();
-        arguments.retain(|_, value| value != "");
+        let arguments = request.arguments.unwrap_or_default();
         let result = match self.run_tool(tool, Value::Object(arguments)).await {
             Ok(output) => CallToolResult::structured(output),
             Err(error) => {

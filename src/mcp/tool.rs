@@ -110,13 +110,15 @@ fn parse_arguments<T: Tool>(mut arguments: Value) -> Result<T> {
     if let Some(properties) = schema.get("properties")
         && let Some(arguments) = arguments.as_object_mut()
     {
+        // Some models fill in every argument, with an empty string for those that they do not mean.
+        arguments.retain(|_, value| value.as_str().is_none_or(|text| !text.trim().is_empty()));
         for (name, value) in arguments {
             let schema_type = properties[name]["type"].as_str().unwrap_or_default();
             coerce_to_schema_type(value, schema_type);
         }
     }
-    serde_json::from_value(arguments).map_err(|error| {
-        Error::from(error).hint(format!("follow the input schema of `{}`", T::NAME))
+    serde_path_to_error::deserialize(arguments).map_err(|error| {
+        Error::invalid(error.to_string()).hint(format!("follow the input schema of `{}`", T::NAME))
     })
 }
 

@@ -287,6 +287,12 @@ fn the_tool_searches_and_pages_through_its_own_workspace_only() {
     assert_eq!(message_counts, [3, 2, 1]);
     let error = mcp.try_call("search_history", json!({"id": "other"})).unwrap_err();
     assert!(error.contains("only this workspace"), "{error}");
+
+    let with_blanks = json!({"query": "zebra", "id": " ", "cursor": ""});
+    assert_eq!(mcp.call("search_history", with_blanks), hits);
+    let with_both = json!({"query": "zebra", "id": hits["conversations"][0]["id"]});
+    let error = mcp.try_call("search_history", with_both).unwrap_err();
+    assert!(error.contains("give only `query`"), "{error}");
 }
 
 #[test]

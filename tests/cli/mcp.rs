@@ -125,6 +125,7 @@ fn invalid_arguments_are_tool_errors_and_the_server_keeps_running() {
         ("remember", json!({"text": "a", "scope": "team"}), "expected `workspace` or `user`"),
         ("remember", json!({"text": "a\0b"}), "NUL"),
         ("remember", json!({"text": "a".repeat(70_000)}), "limited to 64 KiB"),
+        ("recall", json!({"query": "a", "limit": "many"}), "limit: invalid type"),
         ("forget", json!({"id": "x"}), "no note here"),
         ("load_skill", json!({"name": "../x"}), "no skill named"),
     ] {
