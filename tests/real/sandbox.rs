@@ -162,24 +162,33 @@ fn each_landlock_abi_confines_exactly_what_the_run_says() {
     let commands =
         [WRITE_OTHER, empty_file, "kill -0 $PPID", &connect_to_abstract, &connect_to_path];
 
-    // Each ABI refuses the first few of the commands.
-    for (abi, refused_count, description) in [
-        (0, 0, "None, as this kernel has no usable Landlock."),
-        (1, 0, "None, as this kernel has no usable Landlock."),
-        (2, 1, "Not confined: the network, emptying files, signals, sockets."),
-        (3, 2, "Not confined: the network, signals, sockets."),
-        (5, 2, "Not confined: the network, signals, sockets."),
-        (6, 4, "Not confined: the network, sockets."),
-        (8, 4, "Not confined: the network, sockets."),
-        (9, 5, "Not confined: the network."),
-    ] {
-        world.set_env("CYBORGY_LANDLOCK_ABI", abi.to_string());
-        assert_eq!(allowed_commands(&world, RUN, &commands), commands[refused_count..], "{abi}");
+    // Each ABI refuses the first few of the commands. A cap above the kernel's ABI adds nothing, and
+    // the run must not claim that it does.
+    let kernel_abi = kernel_landlock_abi(&world);
+    for cap in 0..=9 {
+        let abi = kernel_abi.min(cap);
+        let (refused_count, description) = match abi {
+            0 | 1 => (0, "None, as this kernel has no usable Landlock."),
+            2 => (1, "Not confined: the network, emptying files, signals, sockets."),
+            3..=5 => (2, "Not confined: the network, signals, sockets."),
+            6..=8 => (4, "Not confined: the network, sockets."),
+            9.. => (5, "Not confined: the network."),
+        };
+        world.set_env("CYBORGY_LANDLOCK_ABI", cap.to_string());
+        assert_eq!(allowed_commands(&world, RUN, &commands), commands[refused_count..], "{cap}");
         for line in [RUN, "cybervisor report", "cyborgy doctor --timeout 1"] {
             let output = world.run(line).to_string();
-            assert!(output.contains(description), "{abi}: {output}");
+            assert!(output.contains(description), "{cap}: {output}");
         }
     }
+}
+
+/// Asks the kernel for its Landlock ABI, without going through the code under test.
+fn kernel_landlock_abi(world: &World) -> u8 {
+    // This is `landlock_create_ruleset(NULL, 0, LANDLOCK_CREATE_RULESET_VERSION)`.
+    let script = "import ctypes; print(ctypes.CDLL(None).syscall(444, None, 0, 1))";
+    let output = world.run_ok(&format!("python3 -c '{script}'"));
+    output.trim().parse().expect("these tests need a kernel with Landlock")
 }
 
 #[test]
