@@ -71,8 +71,11 @@ fn steer_from_start_to_merge(agent: &str, width: u32) {
     chromium.wait_for_text("#transcript", "Appended once.");
     chromium.wait_for_text("#vitals", "idle");
 
+    // The notice can move the tabs when it comes or goes, so the next click waits until it has gone.
     server.kill();
+    chromium.wait_for_text("#offline:not([hidden])", "The connection is lost");
     server.restart();
+    assert!(eventually(|| chromium.eval("offline.hidden") == true));
     model.set_script([append_line(), done("Appended twice.")]);
     chromium.click("Changes");
     chromium.click("2");
