@@ -188,7 +188,8 @@ fn kernel_landlock_abi(world: &World) -> u8 {
     // This is `landlock_create_ruleset(NULL, 0, LANDLOCK_CREATE_RULESET_VERSION)`.
     let script = "import ctypes; print(ctypes.CDLL(None).syscall(444, None, 0, 1))";
     let output = world.run_ok(&format!("python3 -c '{script}'"));
-    output.trim().parse().expect("these tests need a kernel with Landlock")
+    assert_ne!(output.trim(), "-1", "these tests need a kernel with Landlock");
+    output.trim().parse().unwrap()
 }
 
 #[test]
