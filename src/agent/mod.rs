@@ -39,7 +39,7 @@ pub use self::prober::{MODEL_CATALOG_TTL, ModelSourceKind, Prober};
 use self::prober::{ModelSource, UsageSource};
 pub use self::prompt_hook::PromptHook;
 use self::state::AgentState;
-use self::transcript::TranscriptFormat;
+use self::transcript::{Transcript, TranscriptFormat};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::cybo::ModelChoice;
 pub use crate::model::session::ApprovalPolicy;
@@ -150,10 +150,15 @@ impl Agent {
     /// Returns the path of the agent's own transcript of a conversation, if one can be found on
     /// this machine.
     pub fn find_transcript(&self, env: &Env, conversation_id: &str) -> Option<PathBuf> {
-        let transcripts = (self.transcripts.as_ref()?.list)(env).ok()?;
-        // An agent could not make use of a database that holds all conversations.
-        let mut files = transcripts.into_iter().filter(|transcript| transcript.size > 0);
-        files.find(|file| file.name.contains(conversation_id)).map(|file| file.path)
+        let mut path = None;
+        let mut keep_first_match = |transcript: Transcript| {
+            // An agent could not make use of a database that holds all conversations.
+            if transcript.size > 0 && transcript.name.contains(conversation_id) {
+                path.get_or_insert(transcript.path);
+            }
+        };
+        (self.transcripts.as_ref()?.list)(env, &mut keep_first_match).ok()?;
+        path
     }
 
     /// Returns whether `args` start a conversation. A request for help or for the version does

@@ -10,12 +10,13 @@ use crate::model::event::{Event, TurnOutcome};
 use crate::model::mask::Secrets;
 use crate::model::text;
 
-/// The number of bits of a passage's rowid that give its place in its block.
-pub const PASSAGE_BITS: u32 = 10;
+/// The number of bits of a passage's number that give its place in its block.
+const PASSAGE_BITS: u32 = 10;
 
-/// The size of text, and the number of events, at which a block ends. Together with the sizes below,
-/// these keep the number of a block's passages within [`PASSAGE_BITS`].
-pub const BLOCK_TEXT_BYTES: usize = 16 << 10;
+/// The size of text, and the number of events, at which a block ends. Larger blocks compress better,
+/// but a search unpacks up to three for each hit. Together with the sizes below, these keep the
+/// number of a block's passages within [`PASSAGE_BITS`].
+pub const BLOCK_TEXT_BYTES: usize = 8 << 10;
 const BLOCK_EVENTS: usize = 256;
 /// The size to which a prompt or an answer is cut.
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
@@ -111,6 +112,16 @@ pub fn passages(events: &[TimedEvent]) -> impl Iterator<Item = (&TimedEvent, &st
             (!passage.is_empty()).then_some((timed, passage))
         })
     })
+}
+
+/// Returns the number of a block's first passage. Its other passages have the next numbers.
+pub fn first_passage(block_number: i64) -> i64 {
+    block_number << PASSAGE_BITS
+}
+
+/// Returns the number of the block that has a passage.
+pub fn block_of(passage: i64) -> i64 {
+    passage >> PASSAGE_BITS
 }
 
 /// Returns the length of the first passage of `text`. It ends at a line or a word if it can.

@@ -12,8 +12,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::block::{self, BLOCK_TEXT_BYTES};
+use super::damaged_error;
 use crate::agent::transcript::TimedEvent;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::model::event::{Event, TurnOutcome};
 
 /// The fastest level that does not use a fixed code, which compresses prose poorly.
@@ -82,15 +83,11 @@ pub fn encode(events: &[TimedEvent]) -> Result<Vec<u8>> {
 }
 
 pub fn decode(block: &[u8]) -> Result<Vec<TimedEvent>> {
-    let damaged = || {
-        Error::new(ErrorKind::Damaged, "a conversation in the history's index is damaged")
-            .hint(super::REBUILD_HINT)
-    };
     let mut bytes = Vec::with_capacity(2 * BLOCK_TEXT_BYTES);
-    DeflateDecoder::new(block).read_to_end(&mut bytes).map_err(|_| damaged())?;
+    DeflateDecoder::new(block).read_to_end(&mut bytes).map_err(|_| damaged_error())?;
     match postcard::take_from_bytes::<Vec<Record<'_>>>(&bytes) {
         Ok((records, [])) => Ok(records.iter().map(Record::to_event).collect()),
-        _ => Err(damaged()),
+        _ => Err(damaged_error()),
     }
 }
 
@@ -100,6 +97,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::error::ErrorKind;
     use crate::model::mask::Secrets;
 
     /// Returns one kept event of each kind, all of which have `text`.

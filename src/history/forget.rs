@@ -5,8 +5,8 @@ use rusqlite::{Connection, params};
 use serde_json::json;
 use strum::IntoStaticStr;
 
-use super::block::PASSAGE_BITS;
 use super::listing::Listing;
+use super::postings::PendingPostings;
 use super::{Conversation, Filter, History, history_dir};
 use crate::error::{Error, Result};
 use crate::model::text;
@@ -70,12 +70,12 @@ impl History {
             let sql = "INSERT OR IGNORE INTO conversations (id, agent, native_id) VALUES (?, ?, ?)";
             self.db.execute(sql, [&job.id, job.agent, &job.transcript.name])?;
         }
-        // This is much faster than deleting one passage after the other.
+        // Emptying the tables is much faster than deleting one conversation after the other.
         self.db.execute_batch(
-            "INSERT INTO passages (passages) VALUES ('delete-all');
-             DELETE FROM blocks; DELETE FROM handovers; DELETE FROM session_links;",
+            "DELETE FROM postings; DELETE FROM segments; DELETE FROM blocks;
+             DELETE FROM handovers; DELETE FROM session_links;",
         )?;
-        delete_conversations(&self.db, &self.select_numbers("conversations")?, State::Forgotten)?;
+        self.delete(&self.select_numbers("conversations")?, State::Forgotten)?;
         transaction.commit()?;
         self.scrub()?;
         Ok(count)
@@ -150,14 +150,21 @@ impl History {
         }
         let transaction = self.db.unchecked_transaction()?;
         self.mark_as_changed()?;
-        delete_conversations(&self.db, numbers, state)?;
+        self.delete(numbers, state)?;
         transaction.commit()?;
         self.scrub()
     }
 
-    /// Removes what deleted rows have left in the index's files: their terms, their pages and the log.
+    /// Deletes conversations with their postings. The caller has begun a transaction.
+    fn delete(&self, numbers: &[i64], state: State) -> Result<()> {
+        let mut postings = PendingPostings::default();
+        delete_conversations(&self.db, &mut postings, numbers, state)?;
+        postings.save(&self.db)
+    }
+
+    /// Removes what deleted rows have left in the index's files, in its free pages and its log.
     fn scrub(&self) -> Result<()> {
-        self.db.execute_batch("INSERT INTO passages (passages) VALUES ('optimize'); VACUUM")?;
+        self.db.execute_batch("VACUUM")?;
         let is_busy: bool =
             self.db.query_one("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
         if is_busy {
@@ -175,9 +182,14 @@ fn count_listed(conversations: &[Conversation]) -> usize {
 }
 
 /// Deletes all that the index has of these conversations, apart from their ids.
-pub(super) fn delete_conversations(db: &Connection, numbers: &[i64], state: State) -> Result<()> {
+pub(super) fn delete_conversations(
+    db: &Connection,
+    postings: &mut PendingPostings,
+    numbers: &[i64],
+    state: State,
+) -> Result<()> {
     for number in numbers {
-        delete_events(db, *number)?;
+        delete_events(db, postings, *number)?;
         let sql = "REPLACE INTO conversations (number, id, agent, native_id, state)
                    SELECT number, id, agent, native_id, ? FROM conversations WHERE number = ?";
         db.prepare_cached(sql)?.execute(params![<&str>::from(state), number])?;
@@ -187,8 +199,12 @@ pub(super) fn delete_conversations(db: &Connection, numbers: &[i64], state: Stat
     Ok(())
 }
 
-/// Deletes the events of a conversation, and the terms by which they are found.
-pub(super) fn delete_events(db: &Connection, conversation: i64) -> Result<()> {
+/// Deletes the events of a conversation, and the postings by which they are found.
+pub(super) fn delete_events(
+    db: &Connection,
+    postings: &mut PendingPostings,
+    conversation: i64,
+) -> Result<()> {
     let mut query = db.prepare_cached("SELECT number FROM blocks WHERE conversation = ?")?;
     let blocks: Vec<i64> =
         query.query_map([conversation], |row| row.get(0))?.collect::<Result<_, _>>()?;
@@ -196,9 +212,7 @@ pub(super) fn delete_events(db: &Connection, conversation: i64) -> Result<()> {
         return Ok(());
     }
     for block in blocks {
-        let mut delete =
-            db.prepare_cached("DELETE FROM passages WHERE rowid >= ? AND rowid < ?")?;
-        delete.execute([block << PASSAGE_BITS, (block + 1) << PASSAGE_BITS])?;
+        postings.remove_block(block);
     }
     db.execute("DELETE FROM blocks WHERE conversation = ?", [conversation])?;
     let sql = "UPDATE conversations SET title = NULL, started_at = NULL, has_content = 0, \

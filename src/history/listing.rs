@@ -12,10 +12,20 @@ use crate::agent::transcript::{Cursor, Transcript, TranscriptFormat};
 use crate::model::text;
 use crate::sys::env::Env;
 
-#[derive(Default)]
+/// Every agent's transcripts.
 pub(super) struct Listing {
-    /// The name of each agent, with its format and its transcripts.
-    agents: Vec<(&'static str, &'static TranscriptFormat, Vec<Transcript>)>,
+    transcripts: Vec<AgentTranscript>,
+    pub scan: Scan,
+}
+
+pub(super) struct AgentTranscript {
+    agent: &'static str,
+    format: &'static TranscriptFormat,
+    transcript: Transcript,
+}
+
+/// What a look at every transcript has shown.
+pub(super) struct Scan {
     /// The agents whose transcripts could not be listed.
     pub problems: Vec<Problem>,
     /// A number that changes whenever a transcript is added, changed or removed. If another release
@@ -32,48 +42,51 @@ pub struct Problem {
     pub is_unreadable: bool,
 }
 
+/// Calls `visit` with each transcript. It keeps none, as most commands need only the fingerprint.
+pub(super) fn scan(env: &Env, visit: &mut dyn FnMut(AgentTranscript)) -> Scan {
+    let mut hasher = FixedState::default().build_hasher();
+    let mut problems = Vec::new();
+    for agent in ALL_AGENTS {
+        let Some(format) = &agent.transcripts else { continue };
+        let result = (format.list)(env, &mut |transcript| {
+            let Transcript { name, size, modified_at, .. } = &transcript;
+            (agent.name, name, size, modified_at).hash(&mut hasher);
+            visit(AgentTranscript { agent: agent.name, format, transcript });
+        });
+        if let Err(error) = result {
+            let agent = agent.name.to_owned();
+            problems.push(Problem { agent, message: error.message, is_unreadable: true });
+        }
+    }
+    Scan { problems, fingerprint: hasher.finish().cast_signed() }
+}
+
+/// Returns the number of transcripts on this machine. This opens no index.
+pub fn count_transcripts(env: &Env) -> usize {
+    let mut count = 0;
+    scan(env, &mut |_| count += 1);
+    count
+}
+
 impl Listing {
     pub fn new(env: &Env) -> Self {
-        let mut listing = Self::default();
-        for agent in ALL_AGENTS {
-            let Some(format) = &agent.transcripts else { continue };
-            match (format.list)(env) {
-                Ok(transcripts) => listing.agents.push((agent.name, format, transcripts)),
-                Err(error) => listing.problems.push(Problem {
-                    agent: agent.name.to_owned(),
-                    message: error.message,
-                    is_unreadable: true,
-                }),
-            }
-        }
-        listing.fingerprint = listing.compute_fingerprint();
-        listing
-    }
-
-    fn compute_fingerprint(&self) -> i64 {
-        let mut hasher = FixedState::default().build_hasher();
-        for (agent, _, transcripts) in &self.agents {
-            for Transcript { name, size, modified_at, .. } in transcripts {
-                (agent, name, size, modified_at).hash(&mut hasher);
-            }
-        }
-        hasher.finish().cast_signed()
+        let mut transcripts = Vec::new();
+        let scan = scan(env, &mut |found| transcripts.push(found));
+        Self { transcripts, scan }
     }
 
     /// Returns a job for the latest transcript of each conversation, by its id.
     pub fn jobs(&self) -> HashMap<String, Job> {
         let mut jobs = HashMap::<String, Job>::new();
-        for &(agent, format, ref transcripts) in &self.agents {
-            for transcript in transcripts {
-                let id = text::short_digest([agent, &transcript.name]);
-                if jobs.get(&id).is_some_and(|job| !transcript.is_later_than(&job.transcript)) {
-                    continue;
-                }
-                let transcript = transcript.clone();
-                let cursor = Cursor::default();
-                let job = Job { id, agent, format, transcript, cursor, folder: None };
-                jobs.insert(job.id.clone(), job);
+        for &AgentTranscript { agent, format, ref transcript } in &self.transcripts {
+            let id = text::short_digest([agent, &transcript.name]);
+            if jobs.get(&id).is_some_and(|job| !transcript.is_later_than(&job.transcript)) {
+                continue;
             }
+            let transcript = transcript.clone();
+            let cursor = Cursor::default();
+            let job = Job { id, agent, format, transcript, cursor, folder: None };
+            jobs.insert(job.id.clone(), job);
         }
         jobs
     }

@@ -9,11 +9,12 @@ mod encoding;
 mod forget;
 mod job;
 mod listing;
+mod postings;
 mod search;
+mod segment;
 mod session_log;
 mod summary;
 mod sync;
-mod terms;
 pub mod tool;
 mod usage;
 mod writer;
@@ -27,13 +28,13 @@ use rusqlite::Connection;
 use rusqlite::config::DbConfig;
 
 pub use self::conversations::{Conversation, Message};
-use self::listing::Listing;
+pub use self::listing::count_transcripts;
 pub use self::search::Hit;
 pub use self::session_log::{link_to_session, remove_session};
 pub use self::sync::SyncReport;
 pub use self::usage::{Grouping, UsageRow};
 use crate::client::AppContext;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::model::workspace::WorkspaceIdentity;
 use crate::sys::config::{Config, HistorySection, ModelPrices};
 use crate::sys::dirs::Dirs;
@@ -114,7 +115,7 @@ impl History {
         }
         // Listing the transcripts takes as long as opening the index and searching it.
         let env = app.env.clone();
-        let lister = std::thread::spawn(move || Listing::new(&env));
+        let lister = std::thread::spawn(move || listing::scan(&env, &mut |_| {}));
         let history = Self::open_with(app, settings)?;
         let (found, report) = history.sync_and_query(lister, on_progress, query)?;
         Ok((history, found, report))
@@ -203,22 +204,28 @@ fn open_database(dir: &Path) -> Result<Connection> {
     db.busy_timeout(BUSY_TIMEOUT)?;
     // Without this, SQLite compiles some statements again whenever a parameter is bound.
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
-    terms::add_functions(&db)?;
     let read_format = || db.query_one("PRAGMA user_version", [], |row| row.get::<_, i64>(0));
-    if read_format()? == 0 {
+    let mut format = read_format()?;
+    if format == 0 {
         let _lock = fs::lock_dir(dir)?;
-        if read_format()? == 0 {
+        // Another process may have created the tables meanwhile.
+        format = read_format()?;
+        if format == 0 {
             db.pragma_update(None, "journal_mode", "WAL")?;
             db.execute_batch(concat!("BEGIN;", include_str!("schema.sql"), "COMMIT;"))?;
         }
     }
-    if read_format()? > FORMAT {
+    if format > FORMAT {
         return Err(Error::failed("the history's index is from a newer release of Cyborgy")
             .hint("upgrade with `cyborgy self update`"));
     }
     // A power cut can then lose the last sync, which the next one repeats.
     db.pragma_update(None, "synchronous", "NORMAL")?;
     Ok(db)
+}
+
+fn damaged_error() -> Error {
+    Error::new(ErrorKind::Damaged, "the history's index is damaged").hint(REBUILD_HINT)
 }
 
 impl From<rusqlite::Error> for Error {

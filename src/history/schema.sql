@@ -41,12 +41,15 @@ CREATE TABLE blocks (
 );
 CREATE INDEX blocks_by_conversation ON blocks (conversation);
 
--- The terms of each passage. Its rowid is made of its block's number and its place in that block.
-CREATE VIRTUAL TABLE passages USING fts5 (
-    terms, content = '', contentless_delete = 1, detail = none, tokenize = 'ascii'
+-- The inverted index, which says which passages have each term. `segment.rs` describes its layout.
+CREATE TABLE segments (
+    -- It has to fit in the 15 bits that a key of `postings` has for it.
+    number INTEGER PRIMARY KEY CHECK (number < 32768),
+    first_block INTEGER NOT NULL,
+    last_block INTEGER NOT NULL,
+    posting_count INTEGER NOT NULL
 );
--- The terms are written in large pieces, which then need fewer merges.
-INSERT INTO passages (passages, rank) VALUES ('hashsize', 4194304), ('automerge', 16);
+CREATE TABLE postings (key INTEGER PRIMARY KEY, entries BLOB NOT NULL);
 
 -- One row for each call to a model, under a digest of what identifies that call.
 CREATE TABLE usage (

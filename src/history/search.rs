@@ -7,9 +7,9 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
-use super::block::{self, PASSAGE_BITS};
+use super::postings::{self, PassagesByTerm};
 use super::summary::{Member, Summary};
-use super::{Conversation, Filter, History, Message, encoding, terms};
+use super::{Conversation, Filter, History, Message, block, encoding};
 use crate::error::Result;
 use crate::model::tokenizer;
 use crate::model::{limits, text};
@@ -31,6 +31,10 @@ const SECONDS_PER_DAY: f64 = 86_400.0;
 /// The length of a passage as it is shown, and of the part of that before its first match.
 const SNIPPET_CHARS: usize = 300;
 const SNIPPET_LEAD_BYTES: usize = 80;
+
+/// The size of SQLite's cache. A search reads most pages once, and reusing a few buffers for them is
+/// faster than having the kernel provide new memory.
+const CACHE_PAGES: i32 = 24;
 
 /// A set of the query's terms, with one bit for each.
 type TermSet = u64;
@@ -55,7 +59,7 @@ struct Candidate<'a> {
     passage_count: u32,
     /// The terms that occur anywhere in the thread.
     terms: TermSet,
-    /// The scores and the rowids of the best passages, the best first. An unused place scores zero.
+    /// The scores and the numbers of the best passages, the best first. An unused place scores zero.
     best_passages: [(f64, i64); PASSAGES_PER_HIT],
 }
 
@@ -63,16 +67,14 @@ impl History {
     /// Returns up to `limit` threads that have words of `query`, the best first.
     pub fn search(&self, query: &str, filter: &Filter, limit: usize) -> Result<Vec<Hit>> {
         limits::QUERY_BYTES.check(query.len())?;
+        self.db.pragma_update(None, "cache_size", CACHE_PAGES)?;
         // Every step has to see the same index, even if another process erases from it meanwhile.
         let _snapshot = self.db.unchecked_transaction()?;
         let terms: Vec<_> = tokenizer::tokenize_query(query).into_iter().take(MAX_TERMS).collect();
         let summary = self.load_summary()?;
-        let mut rowids_by_term = Vec::new();
-        for term in &terms {
-            rowids_by_term.push(terms::find_passages(&self.db, term)?);
-        }
-        let weights = TermWeights::new(&rowids_by_term, &summary);
-        let candidates = group_into_threads(&summary, filter, rowids_by_term, &weights);
+        let matches = postings::find(&self.db, &terms)?;
+        let weights = TermWeights::new(&matches, terms.len(), &summary);
+        let candidates = group_into_threads(&summary, filter, matches, &weights);
 
         let mut hits: Vec<Hit> = Vec::new();
         for (main_member, candidate) in rank(&candidates, &weights) {
@@ -91,18 +93,18 @@ impl History {
     fn load_passages(&self, candidate: &Candidate<'_>, terms: &[String]) -> Result<Vec<Passage>> {
         let mut query = self.db.prepare_cached("SELECT events FROM blocks WHERE number = ?")?;
         let used_places = candidate.best_passages.iter().filter(|(score, _)| *score > 0.0);
-        let mut rowids: Vec<_> = used_places.map(|(_, rowid)| *rowid).collect();
-        rowids.sort_unstable();
+        let mut numbers: Vec<_> = used_places.map(|(_, number)| *number).collect();
+        numbers.sort_unstable();
         let mut passages = Vec::new();
-        for same_block in rowids.chunk_by(|a, b| a >> PASSAGE_BITS == b >> PASSAGE_BITS) {
-            let block_number = same_block[0] >> PASSAGE_BITS;
+        for same_block in numbers.chunk_by(|a, b| block::block_of(*a) == block::block_of(*b)) {
+            let block_number = block::block_of(same_block[0]);
             let events = encoding::decode(
                 &query.query_one([block_number], |row| row.get::<_, Vec<u8>>(0))?,
             )?;
-            for (rowid, (event, text)) in
-                (block_number << PASSAGE_BITS..).zip(block::passages(&events))
+            for (number, (event, text)) in
+                (block::first_passage(block_number)..).zip(block::passages(&events))
             {
-                if same_block.contains(&rowid) {
+                if same_block.contains(&number) {
                     passages.push(Passage { text: snippet(text, terms), ..Message::new(event) });
                 }
             }
@@ -116,15 +118,21 @@ impl History {
 struct TermWeights(Vec<f64>);
 
 impl TermWeights {
-    fn new(rowids_by_term: &[Vec<i64>], summary: &Summary) -> Self {
+    fn new(matches: &[PassagesByTerm], term_count: usize, summary: &Summary) -> Self {
         let total: f64 = summary.members.iter().map(|member| f64::from(member.passage_count)).sum();
         let weight = |count: f64| f64::ln_1p((total - count).max(0.0) / (count + 0.5) + 0.1);
-        Self(rowids_by_term.iter().map(|rowids| weight(rowids.len() as f64)).collect())
+        let count = |term: usize| matches.iter().map(|segment| segment[term].len()).sum::<usize>();
+        Self((0..term_count).map(|term| weight(count(term) as f64)).collect())
     }
 
     fn sum(&self, terms: TermSet) -> f64 {
-        let present = self.0.iter().enumerate().filter(|(bit, _)| terms & (1 << bit) != 0);
-        present.map(|(_, weight)| weight).sum()
+        let mut sum = 0.0;
+        for (bit, weight) in self.0.iter().enumerate() {
+            if terms & (1 << bit) != 0 {
+                sum += weight;
+            }
+        }
+        sum
     }
 }
 
@@ -132,7 +140,7 @@ impl TermWeights {
 fn group_into_threads<'a>(
     summary: &'a Summary,
     filter: &Filter,
-    mut rowids_by_term: Vec<Vec<i64>>,
+    matches: Vec<PassagesByTerm>,
     weights: &TermWeights,
 ) -> Vec<Candidate<'a>> {
     let mut candidates = vec![Candidate::default(); summary.thread_count];
@@ -146,11 +154,13 @@ fn group_into_threads<'a>(
         }
     }
     // The later passages come first, and so stay if others score the same.
-    while let Some((rowid, terms)) = pop_last_passage(&mut rowids_by_term) {
-        if let Some(owner) = summary.owner_of(rowid)
-            && let Some(Some(thread)) = thread_of_member.get(owner)
-        {
-            candidates[*thread].add_passage(rowid, terms, weights.sum(terms));
+    for mut segment in matches.into_iter().rev() {
+        while let Some((passage, terms)) = pop_last_passage(&mut segment) {
+            if let Some(owner) = summary.owner_of(passage)
+                && let Some(Some(thread)) = thread_of_member.get(owner)
+            {
+                candidates[*thread].add_passage(passage, terms, weights.sum(terms));
+            }
         }
     }
     candidates
@@ -174,12 +184,12 @@ fn rank<'a>(
     scored.into_iter().map(|(_, main_member, candidate)| (main_member, candidate))
 }
 
-/// Removes the greatest rowid from the sorted lists, and returns it with the terms that had it.
-fn pop_last_passage(rowids_by_term: &mut [Vec<i64>]) -> Option<(i64, TermSet)> {
-    let last = *rowids_by_term.iter().filter_map(|rowids| rowids.last()).max()?;
+/// Removes the last passage from the sorted lists, and returns it with the terms that had it.
+fn pop_last_passage(segment: &mut PassagesByTerm) -> Option<(i64, TermSet)> {
+    let last = *segment.iter().filter_map(|passages| passages.last()).max()?;
     let mut set = 0;
-    for (bit, rowids) in rowids_by_term.iter_mut().enumerate() {
-        if rowids.pop_if(|rowid| *rowid == last).is_some() {
+    for (bit, passages) in segment.iter_mut().enumerate() {
+        if passages.pop_if(|passage| *passage == last).is_some() {
             set |= 1 << bit;
         }
     }
@@ -199,11 +209,11 @@ impl<'a> Candidate<'a> {
         }
     }
 
-    fn add_passage(&mut self, rowid: i64, terms: TermSet, score: f64) {
+    fn add_passage(&mut self, passage: i64, terms: TermSet, score: f64) {
         self.terms |= terms;
         if let Some(place) = self.best_passages.iter().position(|(other, _)| *other < score) {
             self.best_passages[place..].rotate_right(1);
-            self.best_passages[place] = (score, rowid);
+            self.best_passages[place] = (score, passage);
         }
     }
 

@@ -10,8 +10,7 @@ use jiff::Timestamp;
 use rusqlite::OptionalExtension;
 use serde::{Deserialize, Serialize};
 
-use super::block::PASSAGE_BITS;
-use super::{Filter, History};
+use super::{Filter, History, block};
 use crate::error::{Error, Result};
 
 /// What a search needs of all the conversations that have passages.
@@ -52,9 +51,9 @@ impl Summary {
         })
     }
 
-    /// Returns the position in `members` of the conversation that has the passage `rowid`.
-    pub fn owner_of(&self, rowid: i64) -> Option<usize> {
-        let block_number = usize::try_from(rowid >> PASSAGE_BITS).ok()?;
+    /// Returns the position in `members` of the conversation that has `passage`.
+    pub fn owner_of(&self, passage: i64) -> Option<usize> {
+        let block_number = usize::try_from(block::block_of(passage)).ok()?;
         let owner = (*self.block_owners.get(block_number)?)?;
         Some(owner as usize)
     }

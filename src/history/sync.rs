@@ -13,9 +13,10 @@ use std::thread::{self, JoinHandle};
 use serde::Serialize;
 
 use super::job::Job;
-use super::listing::{Listing, Problem};
+use super::listing::{Listing, Problem, Scan};
+use super::segment::TermHash;
 use super::writer::{Batch, IndexedBlock, Writer};
-use super::{History, Settings, block, encoding, history_dir, terms};
+use super::{History, Settings, block, encoding, history_dir};
 use crate::agent::transcript::{Cursor, Excerpt, TimedEvent};
 use crate::error::Result;
 use crate::model::event::Event;
@@ -45,18 +46,17 @@ impl History {
     /// again if the index was not up to date.
     pub(super) fn sync_and_query<T>(
         &self,
-        lister: JoinHandle<Listing>,
+        lister: JoinHandle<Scan>,
         on_progress: &dyn Fn(u64, u64),
         query: impl Fn(&Self) -> Result<T>,
     ) -> Result<(T, SyncReport)> {
         let mut up_to_date = None;
         if let Some(indexed_fingerprint) = self.indexed_fingerprint()? {
             let result = query(self);
-            if let Ok(listing) = lister.join()
-                && listing.fingerprint == indexed_fingerprint
+            if let Ok(scan) = lister.join()
+                && scan.fingerprint == indexed_fingerprint
             {
-                up_to_date =
-                    Some((result?, SyncReport { read_count: 0, problems: listing.problems }));
+                up_to_date = Some((result?, SyncReport { read_count: 0, problems: scan.problems }));
             }
         }
         let (found, mut report) = match up_to_date {
@@ -90,9 +90,9 @@ impl History {
         self.store_summary()?;
         // A transcript that could not be read is tried again by the next sync.
         if self.changed_jobs(&listing)?.is_empty() {
-            self.db.execute("UPDATE progress SET listing = ?", [listing.fingerprint])?;
+            self.db.execute("UPDATE progress SET listing = ?", [listing.scan.fingerprint])?;
         }
-        Ok(SyncReport { read_count, problems: listing.problems })
+        Ok(SyncReport { read_count, problems: listing.scan.problems })
     }
 
     /// Returns a job, with its cursor, for each transcript that has something new.
@@ -189,7 +189,7 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     /// Takes jobs until none is left, or until the writer has stopped.
     fn run(&self, sender: SyncSender<(&'a Job, Batch)>) {
-        let mut tokenizer = terms::new_tokenizer();
+        let mut tokenizer = CachingTokenizer::default();
         while let Some(job) = self.jobs.get(self.next_job.fetch_add(1, Ordering::Relaxed)) {
             let mut cursor = Some(job.cursor.clone());
             let mut folder = job.folder.clone();
@@ -231,7 +231,7 @@ impl<'a> Reader<'a> {
 
         let mut blocks = Vec::new();
         for events in block::split_into_blocks(&excerpt.events) {
-            let passages = block::passages(events).map(|(_, text)| tokenizer.terms_of(text));
+            let passages = block::passages(events).map(|(_, text)| distinct_terms(tokenizer, text));
             blocks.push(IndexedBlock {
                 passage_terms: passages.collect(),
                 data: encoding::encode(events)?,
@@ -253,4 +253,12 @@ impl<'a> Reader<'a> {
             Some(TimedEvent { at, event: block::keep(event, &self.secrets)? })
         }));
     }
+}
+
+fn distinct_terms(tokenizer: &mut CachingTokenizer, passage: &str) -> Vec<TermHash> {
+    let terms = tokenizer.terms_of(passage);
+    let mut hashes: Vec<_> = terms.split_ascii_whitespace().map(TermHash::of).collect();
+    hashes.sort_unstable();
+    hashes.dedup();
+    hashes
 }

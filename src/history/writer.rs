@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 use rusqlite::{Connection, Transaction, named_params, params};
 use sha2::{Digest, Sha256};
 
-use super::block::PASSAGE_BITS;
+use super::block;
 use super::forget::{self, State};
 use super::job::Job;
+use super::postings::PendingPostings;
+use super::segment::TermHash;
 use crate::agent::transcript::{Excerpt, UsageRecord};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::event::Event;
@@ -38,14 +40,15 @@ pub(super) enum Batch {
 pub(super) struct IndexedBlock {
     /// The compressed events.
     pub data: Vec<u8>,
-    /// The terms of each passage.
-    pub passage_terms: Vec<String>,
+    /// The distinct terms of each passage.
+    pub passage_terms: Vec<Vec<TermHash>>,
 }
 
 pub(super) struct Writer<'a> {
     db: &'a Connection,
     dirs: &'a Dirs,
     transaction: Transaction<'a>,
+    postings: PendingPostings,
     committed_at: Instant,
     /// The id of each folder's workspace, if that could be told.
     workspaces: HashMap<String, Option<String>>,
@@ -54,8 +57,17 @@ pub(super) struct Writer<'a> {
 impl<'a> Writer<'a> {
     pub fn begin(db: &'a Connection, dirs: &'a Dirs) -> Result<Self> {
         db.pragma_update(None, "cache_size", CACHE_SIZE)?;
+        // A user may have rewritten a transcript to remove a secret, which must not stay in the file.
+        db.pragma_update(None, "secure_delete", true)?;
         let transaction = db.unchecked_transaction()?;
-        Ok(Self { db, dirs, transaction, committed_at: Instant::now(), workspaces: HashMap::new() })
+        Ok(Self {
+            db,
+            dirs,
+            transaction,
+            postings: PendingPostings::default(),
+            committed_at: Instant::now(),
+            workspaces: HashMap::new(),
+        })
     }
 
     pub fn write(&mut self, job: &Job, batch: Batch) -> Result<()> {
@@ -65,7 +77,7 @@ impl<'a> Writer<'a> {
                 // A file that has been emptied does not take its conversation with it.
                 let is_empty = excerpt.cursor.offset == 0 && blocks.is_empty();
                 if excerpt.is_start && !is_empty {
-                    forget::delete_events(self.db, number)?;
+                    forget::delete_events(self.db, &mut self.postings, number)?;
                 }
                 self.add_blocks(number, &blocks)?;
                 self.add_usage(job, number, &excerpt.usage)?;
@@ -75,7 +87,12 @@ impl<'a> Writer<'a> {
                 let sql =
                     "UPDATE conversations SET native_id = coalesce(native_id, ?) WHERE number = ?";
                 self.db.execute(sql, params![native_id, number])?;
-                forget::delete_conversations(self.db, &[number], State::Excluded)?;
+                forget::delete_conversations(
+                    self.db,
+                    &mut self.postings,
+                    &[number],
+                    State::Excluded,
+                )?;
             }
             Batch::Failed(error) => {
                 // A file that is damaged is tried again only when it has changed.
@@ -85,20 +102,21 @@ impl<'a> Writer<'a> {
                 self.db.execute(sql, params![error.message, version, number])?;
             }
         }
-        if self.committed_at.elapsed() >= COMMIT_INTERVAL {
+        if self.postings.is_full() || self.committed_at.elapsed() >= COMMIT_INTERVAL {
+            self.postings.save(self.db)?;
             self.db.execute_batch("COMMIT; BEGIN")?;
             self.committed_at = Instant::now();
         }
         Ok(())
     }
 
-    pub fn finish(self) -> Result<()> {
+    pub fn finish(mut self) -> Result<()> {
+        self.postings.save(self.db)?;
         Ok(self.transaction.commit()?)
     }
 
     /// Returns the number of the job's conversation, and notes where its transcript now is.
     fn find_or_add_conversation(&self, job: &Job) -> Result<i64> {
-        // `RETURNING` would open a savepoint, at which FTS5 writes out all its pending terms.
         let sql = "INSERT OR IGNORE INTO conversations (id, agent, path) VALUES (?, ?, ?)";
         let path = job.transcript.path.to_string_lossy();
         self.db.prepare_cached(sql)?.execute(params![job.id, job.agent, path])?;
@@ -106,15 +124,13 @@ impl<'a> Writer<'a> {
         Ok(query.query_one([&job.id], |row| row.get(0))?)
     }
 
-    fn add_blocks(&self, conversation: i64, blocks: &[IndexedBlock]) -> Result<()> {
+    fn add_blocks(&mut self, conversation: i64, blocks: &[IndexedBlock]) -> Result<()> {
         let mut add_block =
             self.db.prepare_cached("INSERT INTO blocks (conversation, events) VALUES (?, ?)")?;
-        let mut add_passage =
-            self.db.prepare_cached("INSERT INTO passages (rowid, terms) VALUES (?, ?)")?;
-        for block in blocks {
-            let block_number = add_block.insert(params![conversation, block.data])?;
-            for (rowid, terms) in (block_number << PASSAGE_BITS..).zip(&block.passage_terms) {
-                add_passage.execute(params![rowid, terms])?;
+        for IndexedBlock { data, passage_terms } in blocks {
+            let block_number = add_block.insert(params![conversation, data])?;
+            for (passage, terms) in (block::first_passage(block_number)..).zip(passage_terms) {
+                self.postings.add_passage(passage, terms);
             }
         }
         Ok(())

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use foldhash::{HashMap, HashMapExt, HashSet};
+use foldhash::{HashMap, HashSet};
 use heck::ToSnakeCase;
 use rust_stemmers::{Algorithm, Stemmer};
 use unicode_normalization::UnicodeNormalization;
@@ -48,17 +48,12 @@ pub fn is_stop_word(word: &str) -> bool {
 }
 
 /// A tokenizer for much text. Tokenizing a word takes far longer than looking it up.
+#[derive(Default)]
 pub struct CachingTokenizer {
     terms_by_word: HashMap<Box<str>, Box<str>>,
-    append_term: fn(&str, &mut String),
 }
 
 impl CachingTokenizer {
-    /// Returns a tokenizer that writes each term with `append_term`.
-    pub fn new(append_term: fn(&str, &mut String)) -> Self {
-        Self { terms_by_word: HashMap::new(), append_term }
-    }
-
     /// Returns the terms that [`tokenize_document`] does, each followed by a space.
     pub fn terms_of(&mut self, text: &str) -> String {
         let mut terms = String::with_capacity(text.len());
@@ -69,7 +64,7 @@ impl CachingTokenizer {
             }
             let start = terms.len();
             for term in extract_terms(word) {
-                (self.append_term)(&term.text, &mut terms);
+                terms.push_str(&term.text);
                 terms.push(' ');
             }
             if self.terms_by_word.len() >= MAX_CACHED_WORDS {
@@ -316,7 +311,7 @@ mod tests {
 
         #[test]
         fn the_cache_changes_no_term(text in "([a-cC_+字é\u{301}´.] ?\\PC?\\s?){0,30}") {
-            let mut tokenizer = CachingTokenizer::new(|term, terms| terms.push_str(term));
+            let mut tokenizer = CachingTokenizer::default();
             let expected: String = tokenize_document(&text).iter().map(|term| format!("{term} ")).collect();
             prop_assert_eq!(&tokenizer.terms_of(&text), &expected);
             prop_assert_eq!(&tokenizer.terms_of(&text), &expected);

@@ -3,15 +3,17 @@
 //! With musl, the standard library looks each file up by its whole path. This looks it up from its
 //! open folder instead.
 
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawDir, open, statat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawDir, open, openat, statat};
 
 /// The size of the buffer for a folder's entries, which holds a few hundred of them.
 const ENTRY_BUFFER_BYTES: usize = 16 << 10;
+const DIR_FLAGS: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
 /// A regular file.
 pub struct FoundFile {
@@ -30,34 +32,47 @@ pub fn visit_files(
     name_of: &dyn Fn(&Path) -> Option<&str>,
     visit: &mut dyn FnMut(FoundFile),
 ) {
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let Ok(dir_fd) = open(dir, flags, Mode::empty()) else { return };
-    let mut buffer = Vec::with_capacity(ENTRY_BUFFER_BYTES);
-    let mut entries = RawDir::new(&dir_fd, buffer.spare_capacity_mut());
-    while let Some(Ok(entry)) = entries.next() {
-        let file_name = OsStr::from_bytes(entry.file_name().to_bytes());
-        if file_name == "." || file_name == ".." {
-            continue;
-        }
-        let path = join(dir, file_name);
-        let name = name_of(&path).map(str::to_owned);
-        // Some file systems do not say what an entry is.
-        if name.is_none() && !matches!(entry.file_type(), FileType::Directory | FileType::Unknown) {
-            continue;
-        }
-        let Ok(stat) = statat(&dir_fd, entry.file_name(), AtFlags::SYMLINK_NOFOLLOW) else {
-            continue;
-        };
-        match (FileType::from_raw_mode(stat.st_mode), name) {
-            (FileType::Directory, _) if max_depth > 1 => {
-                visit_files(&path, max_depth - 1, name_of, visit)
+    if let Ok(dir_fd) = open(dir, DIR_FLAGS, Mode::empty()) {
+        Walk { name_of, visit }.visit_dir(&dir_fd, dir, max_depth);
+    }
+}
+
+struct Walk<'a> {
+    name_of: &'a dyn Fn(&Path) -> Option<&str>,
+    visit: &'a mut dyn FnMut(FoundFile),
+}
+
+impl Walk<'_> {
+    fn visit_dir(&mut self, dir_fd: &OwnedFd, dir: &Path, max_depth: usize) {
+        let mut buffer = Vec::with_capacity(ENTRY_BUFFER_BYTES);
+        let mut entries = RawDir::new(dir_fd, buffer.spare_capacity_mut());
+        while let Some(Ok(entry)) = entries.next() {
+            let file_name = entry.file_name();
+            if file_name == c"." || file_name == c".." {
+                continue;
             }
-            (FileType::RegularFile, Some(name)) => {
-                let modified_at = Timestamp::new(stat.st_mtime, stat.st_mtime_nsec as i32);
-                let size = stat.st_size.cast_unsigned();
-                visit(FoundFile { name, path, size, modified_at: modified_at.unwrap_or_default() });
+            let path = join(dir, OsStr::from_bytes(file_name.to_bytes()));
+            // Some file systems do not say what an entry is, so it may be either.
+            let may_be = |kind| [kind, FileType::Unknown].contains(&entry.file_type());
+            if max_depth > 1
+                && may_be(FileType::Directory)
+                && let Ok(child_fd) =
+                    openat(dir_fd, file_name, DIR_FLAGS | OFlags::NOFOLLOW, Mode::empty())
+            {
+                self.visit_dir(&child_fd, &path, max_depth - 1);
+            } else if may_be(FileType::RegularFile) {
+                self.visit_file(dir_fd, file_name, path);
             }
-            _ => {}
+        }
+    }
+
+    fn visit_file(&mut self, dir_fd: &OwnedFd, file_name: &CStr, path: PathBuf) {
+        let Some(name) = (self.name_of)(&path).map(str::to_owned) else { return };
+        let Ok(stat) = statat(dir_fd, file_name, AtFlags::SYMLINK_NOFOLLOW) else { return };
+        if FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile {
+            let modified_at = Timestamp::new(stat.st_mtime, stat.st_mtime_nsec as i32);
+            let modified_at = modified_at.unwrap_or_default();
+            (self.visit)(FoundFile { name, path, size: stat.st_size.cast_unsigned(), modified_at });
         }
     }
 }

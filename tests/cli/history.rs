@@ -11,8 +11,8 @@ pub fn found(world: &World, arguments: &str) -> Vec<String> {
     world.json_column(&format!("cyborgy history {arguments}"), "native_id")
 }
 
-/// Returns whether any file of the index has `text` as it is, which is how it holds terms and titles.
-fn index_has(world: &World, text: &str) -> bool {
+/// Returns whether any file of the index has `text` as it is, which is how it holds titles and folders.
+pub fn index_has(world: &World, text: &str) -> bool {
     let files = snapshot_tree(&world.path(INDEX_DIR));
     files.values().any(|bytes| bytes.windows(text.len()).any(|window| window == text.as_bytes()))
 }

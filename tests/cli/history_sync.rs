@@ -9,7 +9,7 @@ use rusqlite::Connection;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::history::{INDEX_DIR, found, total_input_tokens};
+use crate::history::{INDEX_DIR, found, index_has, total_input_tokens};
 
 /// The time after which a sync commits what it has read.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
@@ -145,4 +145,37 @@ fn an_edit_that_keeps_the_length_of_a_transcript_is_read() {
     std::fs::write(file, edited_text).unwrap();
     assert_eq!(found(&world, "search llama"), ["one"]);
     assert!(found(&world, "search zebra").is_empty());
+}
+
+#[test]
+fn a_file_that_is_replaced_and_then_grows_is_read_again_and_its_old_text_is_gone() {
+    let world = World::with_local_store();
+    let file = world.save_claude_turn("one", "2026-03-01", "A zebra", &"Words. ".repeat(200));
+    assert_eq!(found(&world, "search zebra"), ["one"]);
+    assert!(index_has(&world, "zebra"));
+
+    // This is what `sed -i` does.
+    let edited_text = std::fs::read_to_string(&file).unwrap().replace("A zebra", "A llama");
+    std::fs::rename(world.write("edited", edited_text), file).unwrap();
+    world.save_claude_turn("one", "2026-03-02", "A walrus", "Done.");
+    assert_eq!(found(&world, "search llama"), ["one"]);
+    assert!(found(&world, "search zebra").is_empty());
+    assert!(!index_has(&world, "zebra"));
+}
+
+#[test]
+fn forgetting_a_conversation_removes_its_postings_and_no_others() {
+    let world = World::with_local_store();
+    let posting_count = || {
+        let sql = "SELECT sum(posting_count) FROM segments";
+        open_index(&world).query_one(sql, [], |row| row.get::<_, i64>(0)).unwrap()
+    };
+    world.save_claude_turn("one", "2026-03-01", "zebra", "walrus");
+    world.save_claude_turn("two", "2026-03-02", "zebra otter", "llama");
+    world.run_ok("cyborgy history sync");
+    assert_eq!(posting_count(), 5);
+
+    world.run_ok("cyborgy history forget two");
+    assert_eq!(posting_count(), 2);
+    assert_eq!(found(&world, "search zebra"), ["one"]);
 }

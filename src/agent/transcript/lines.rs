@@ -2,7 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use memchr::memmem;
 use serde::Serialize;
@@ -113,10 +113,12 @@ fn parse_line(line: &[u8]) -> serde_json::Result<Value> {
     })
 }
 
+/// Returns a digest of the bytes just before `offset`, and of the file's inode. A tool such as
+/// `sed -i` replaces the file, which shows an edit that is further back and has moved nothing.
 fn digest_before(file: &File, offset: u64) -> io::Result<String> {
     let mut bytes = vec![0; offset.min(COMPARED_BYTES) as usize];
     file.read_exact_at(&mut bytes, offset.saturating_sub(COMPARED_BYTES))?;
-    Ok(text::short_digest([bytes]))
+    Ok(text::short_digest([&bytes[..], &file.metadata()?.ino().to_be_bytes()]))
 }
 
 #[cfg(test)]

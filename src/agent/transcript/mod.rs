@@ -28,13 +28,16 @@ const MAX_UNIX_SECONDS: i64 = 100_000_000_000;
 /// How to find and read the transcripts of one agent.
 #[derive(Debug)]
 pub struct TranscriptFormat {
-    /// Returns the transcripts on this machine.
-    pub list: fn(&Env) -> Result<Vec<Transcript>>,
+    /// Calls a function with each transcript on this machine.
+    pub list: fn(&Env, &mut Visitor<'_>) -> Result<()>,
     /// Reads on from a cursor. A long transcript takes several calls.
     pub read: fn(&Transcript, &Cursor) -> Result<Excerpt>,
     /// The argument that resumes the conversation whose id follows it.
     pub resume_arg: &'static str,
 }
+
+/// A function that is called with each transcript.
+pub type Visitor<'a> = dyn FnMut(Transcript) + 'a;
 
 /// One saved conversation.
 #[derive(Debug, Clone)]
@@ -123,19 +126,18 @@ pub struct TokenCounts {
 }
 
 impl Transcript {
-    /// Returns the regular files up to `max_depth` levels below `dir` for which `name_of` returns a
-    /// name. No link is followed, as a sandboxed agent could make one to a hidden file.
-    pub(super) fn find_files(
+    /// Calls `visit` with each regular file up to `max_depth` levels below `dir` for which `name_of`
+    /// returns a name. No link is followed, as a sandboxed agent could make one to a hidden file.
+    pub(super) fn visit_files(
         dir: &Path,
         max_depth: usize,
-        name_of: impl Fn(&Path) -> Option<&str>,
-    ) -> Vec<Self> {
-        let mut transcripts = Vec::new();
-        let mut add = |FoundFile { name, path, size, modified_at }| {
-            transcripts.push(Self { name, path, modified_at, size });
+        name_of: fn(&Path) -> Option<&str>,
+        visit: &mut Visitor<'_>,
+    ) {
+        let mut visit_file = |FoundFile { name, path, size, modified_at }| {
+            visit(Self { name, path, modified_at, size });
         };
-        file_tree::visit_files(dir, max_depth, &name_of, &mut add);
-        transcripts
+        file_tree::visit_files(dir, max_depth, &name_of, &mut visit_file);
     }
 
     /// Returns a text that changes whenever the transcript does.

@@ -47,7 +47,7 @@ pub async fn begin_add(
 ) -> Result<PendingDocuments> {
     let first_number = reserve_numbers(db, partition, texts.len()).await?;
     let prepared = tokio::task::spawn_blocking(move || {
-        let mut tokenizer = CachingTokenizer::new(|term, terms| terms.push_str(term));
+        let mut tokenizer = CachingTokenizer::default();
         for (_, text) in &mut texts {
             *text = tokenizer.terms_of(text);
             // The last term has no space after it.

@@ -13,9 +13,10 @@ use crate::agent::transcript::{
 use crate::error::Result;
 
 pub const FORMAT: TranscriptFormat = TranscriptFormat {
-    list: |env| {
+    list: |env, visit| {
         let projects_dir = super::config_dir(env)?.join("projects");
-        Ok(Transcript::find_files(&projects_dir, MAX_DEPTH, name_of))
+        Transcript::visit_files(&projects_dir, MAX_DEPTH, name_of, visit);
+        Ok(())
     },
     read,
     resume_arg: "--resume",

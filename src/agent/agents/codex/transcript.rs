@@ -11,10 +11,12 @@ use crate::agent::transcript::{
 };
 
 pub const FORMAT: TranscriptFormat = TranscriptFormat {
-    list: |env| {
+    list: |env, visit| {
         let home = config::home_dir(env)?;
-        let find = |dir| Transcript::find_files(&home.join(dir), MAX_DEPTH, transcript::jsonl_stem);
-        Ok(["sessions", "archived_sessions"].into_iter().flat_map(find).collect())
+        for dir in ["sessions", "archived_sessions"] {
+            Transcript::visit_files(&home.join(dir), MAX_DEPTH, transcript::jsonl_stem, visit);
+        }
+        Ok(())
     },
     read: transcript::read_lines::<Reader>,
     resume_arg: "resume",

@@ -11,9 +11,10 @@ use crate::agent::transcript::{
 };
 
 pub const FORMAT: TranscriptFormat = TranscriptFormat {
-    list: |env| {
+    list: |env, visit| {
         let sessions_dir = super::home_dir(env)?.join(SESSIONS_DIR);
-        Ok(Transcript::find_files(&sessions_dir, MAX_DEPTH, name_of))
+        Transcript::visit_files(&sessions_dir, MAX_DEPTH, name_of, visit);
+        Ok(())
     },
     read: transcript::read_lines::<Reader>,
     resume_arg: "--resume",

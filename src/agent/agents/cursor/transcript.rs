@@ -12,11 +12,13 @@ use crate::error::Result;
 use crate::sys::fs;
 
 pub const FORMAT: TranscriptFormat = TranscriptFormat {
-    list: |env| {
+    list: |env, visit| {
         let projects = fs::list_dir(&env.user_home()?.join(".cursor/projects"));
         let dirs = projects.iter().map(|dir| dir.join(TRANSCRIPTS_DIR));
-        let find = |dir: PathBuf| Transcript::find_files(&dir, MAX_DEPTH, transcript::jsonl_stem);
-        Ok(dirs.filter(|dir| !dir.is_symlink()).flat_map(find).collect())
+        for dir in dirs.filter(|dir| !dir.is_symlink()) {
+            Transcript::visit_files(&dir, MAX_DEPTH, transcript::jsonl_stem, visit);
+        }
+        Ok(())
     },
     read,
     resume_arg: "--resume",

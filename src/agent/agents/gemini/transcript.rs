@@ -18,11 +18,13 @@ use crate::model::limits;
 use crate::sys::fs;
 
 pub const FORMAT: TranscriptFormat = TranscriptFormat {
-    list: |env| {
+    list: |env, visit| {
         let projects = fs::list_dir(&home::real_home(env)?.join(".gemini/tmp"));
         let chats_dirs = projects.iter().map(|dir| dir.join("chats"));
-        let chats_dirs = chats_dirs.filter(|dir| !dir.is_symlink());
-        Ok(chats_dirs.flat_map(|dir| Transcript::find_files(&dir, MAX_DEPTH, name_of)).collect())
+        for dir in chats_dirs.filter(|dir| !dir.is_symlink()) {
+            Transcript::visit_files(&dir, MAX_DEPTH, name_of, visit);
+        }
+        Ok(())
     },
     read,
     resume_arg: "--resume",

@@ -15,9 +15,10 @@ use crate::agent::transcript::{
 use crate::error::Result;
 
 pub const FORMAT: TranscriptFormat = TranscriptFormat {
-    list: |env| {
+    list: |env, visit| {
         let sessions_dir = super::home_dir(env)?.join("sessions");
-        Ok(Transcript::find_files(&sessions_dir, MAX_DEPTH, name_of))
+        Transcript::visit_files(&sessions_dir, MAX_DEPTH, name_of, visit);
+        Ok(())
     },
     read,
     resume_arg: "--resume",

@@ -11,7 +11,7 @@ use url::Url;
 
 use crate::agent::transcript::content::{self, as_text};
 use crate::agent::transcript::{
-    self, Cursor, Excerpt, TokenCounts, Transcript, TranscriptFormat, set_once,
+    self, Cursor, Excerpt, TokenCounts, Transcript, TranscriptFormat, Visitor, set_once,
 };
 use crate::error::{Error, Result};
 use crate::sys::env::Env;
@@ -25,21 +25,29 @@ const MAX_DEPTH: usize = 2;
 /// The number of messages after which an excerpt ends.
 const EXCERPT_MESSAGES: usize = 200;
 
-fn list(env: &Env) -> Result<Vec<Transcript>> {
+fn list(env: &Env, visit: &mut Visitor<'_>) -> Result<()> {
     let data_dir = super::data_dir(env)?;
-    let mut transcripts = Vec::new();
     let database = data_dir.join(DATABASE_FILE);
+    let mut ids = HashSet::new();
     if database.is_file() {
-        transcripts = list_sessions(&database).map_err(|error| database_error(&database, error))?;
+        for session in list_sessions(&database).map_err(|error| database_error(&database, error))? {
+            ids.insert(session.name.clone());
+            visit(session);
+        }
     }
     // OpenCode has copied the older files into its database, and has left them in place.
-    let ids: HashSet<_> = transcripts.iter().map(|found| found.name.clone()).collect();
-    let mut files = Transcript::find_files(&data_dir.join("storage/session"), MAX_DEPTH, |path| {
-        path.file_name()?.to_str()?.strip_suffix(".json")
-    });
-    files.retain(|file| !ids.contains(&file.name));
-    transcripts.extend(files);
-    Ok(transcripts)
+    let mut visit_if_new = |file: Transcript| {
+        if !ids.contains(&file.name) {
+            visit(file);
+        }
+    };
+    let sessions_dir = data_dir.join("storage/session");
+    Transcript::visit_files(&sessions_dir, MAX_DEPTH, json_stem, &mut visit_if_new);
+    Ok(())
+}
+
+fn json_stem(path: &Path) -> Option<&str> {
+    path.file_name()?.to_str()?.strip_suffix(".json")
 }
 
 fn read(transcript: &Transcript, cursor: &Cursor) -> Result<Excerpt> {

@@ -9,9 +9,10 @@ use crate::agent::transcript::{
 };
 
 pub const FORMAT: TranscriptFormat = TranscriptFormat {
-    list: |env| {
+    list: |env, visit| {
         let sessions_dir = super::config_dir(env)?.join("sessions");
-        Ok(Transcript::find_files(&sessions_dir, MAX_DEPTH, transcript::jsonl_stem))
+        Transcript::visit_files(&sessions_dir, MAX_DEPTH, transcript::jsonl_stem, visit);
+        Ok(())
     },
     read: transcript::read_lines::<Reader>,
     resume_arg: "--session",

@@ -10,7 +10,7 @@ use crate::cli::cyborgy::skills::local_source;
 use crate::cli::ui::Ui;
 use crate::client::AppContext;
 use crate::error::Result;
-use crate::history::History;
+use crate::history::{self, History};
 use crate::model::name::Name;
 use crate::model::skill::Skill;
 use crate::model::source::SkillSource;
@@ -105,9 +105,7 @@ impl Findings {
             }
         }
         if History::is_turned_on(app)? {
-            let formats = ALL_AGENTS.iter().filter_map(|agent| agent.transcripts.as_ref());
-            findings.transcript_count =
-                formats.filter_map(|format| (format.list)(env).ok()).flatten().count();
+            findings.transcript_count = history::count_transcripts(env);
         }
         Ok(findings)
     }
