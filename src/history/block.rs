@@ -16,7 +16,7 @@ const PASSAGE_BITS: u32 = 10;
 /// The size of text, and the number of events, at which a block ends. Larger blocks compress better,
 /// but a search unpacks up to three for each hit. Together with the sizes below, these keep the
 /// number of a block's passages within [`PASSAGE_BITS`].
-pub const BLOCK_TEXT_BYTES: usize = 8 << 10;
+pub const BLOCK_TEXT_BYTES: usize = 16 << 10;
 const BLOCK_EVENTS: usize = 256;
 /// The size to which a prompt or an answer is cut.
 const MAX_MESSAGE_BYTES: usize = 64 << 10;

@@ -37,6 +37,12 @@ pub(super) struct PendingPostings {
 }
 
 impl PendingPostings {
+    /// Returns an empty buffer that seldom has to grow, as growing it would double its memory.
+    pub fn with_room_for_a_segment() -> Self {
+        let added = Vec::with_capacity(FULL_SEGMENT_POSTINGS.next_power_of_two());
+        Self { added, ..Self::default() }
+    }
+
     /// Adds a passage with its distinct terms. Its number is above that of every earlier passage.
     pub fn add_passage(&mut self, passage: i64, terms: &[TermHash]) {
         self.added.extend(terms.iter().map(|&term| Posting { term, passage }));

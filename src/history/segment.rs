@@ -4,7 +4,7 @@
 //! the segment's number followed by the row's last term, so one lookup finds the row of a term.
 //! Numbers are stored as the gaps between them, which postcard writes in few bytes.
 
-use rusqlite::{Connection, OptionalExtension, Row, params};
+use rusqlite::{Connection, Row, params};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash64;
 
@@ -98,9 +98,10 @@ impl Segment {
     pub fn find(&self, db: &Connection, term: TermHash) -> Result<Vec<i64>> {
         let sql = "SELECT entries FROM postings WHERE key BETWEEN ? AND ? ORDER BY key LIMIT 1";
         let keys = [self.row_key(term), self.row_key(MAX_TERM)];
-        let row = db.prepare_cached(sql)?.query_one(keys, |row| row.get::<_, Vec<u8>>(0));
-        let Some(entries) = row.optional()? else { return Ok(Vec::new()) };
-        let found = self.decode_row(&entries)?.find(|(other, _)| *other == term);
+        let mut query = db.prepare_cached(sql)?;
+        let mut rows = query.query(keys)?;
+        let Some(row) = rows.next()? else { return Ok(Vec::new()) };
+        let found = self.decode_row(row)?.find(|(other, _)| *other == term);
         Ok(found.map(|(_, passages)| passages).unwrap_or_default())
     }
 
@@ -109,8 +110,9 @@ impl Segment {
         let keys = [self.row_key(TermHash(0)), self.row_key(MAX_TERM)];
         let mut query =
             db.prepare_cached("SELECT entries FROM postings WHERE key BETWEEN ? AND ?")?;
-        for entries in query.query_map(keys, |row| row.get::<_, Vec<u8>>(0))? {
-            for (term, passages) in self.decode_row(&entries?)? {
+        let mut rows = query.query(keys)?;
+        while let Some(row) = rows.next()? {
+            for (term, passages) in self.decode_row(row)? {
                 postings.extend(passages.into_iter().map(|passage| Posting { term, passage }));
             }
         }
@@ -153,8 +155,12 @@ impl Segment {
 
     /// Returns each term of a row with its passages. Damage gives an error or wrong numbers, and
     /// never an overflow.
-    fn decode_row(&self, row: &[u8]) -> Result<impl Iterator<Item = (TermHash, Vec<i64>)> + use<>> {
-        let entries: Vec<Entry> = postcard::from_bytes(row).map_err(|_| damaged_error())?;
+    fn decode_row(
+        &self,
+        row: &Row<'_>,
+    ) -> Result<impl Iterator<Item = (TermHash, Vec<i64>)> + use<>> {
+        let bytes = row.get_ref(0)?.as_blob().map_err(|_| damaged_error())?;
+        let entries: Vec<Entry> = postcard::from_bytes(bytes).map_err(|_| damaged_error())?;
         let first_passage = block::first_passage(self.first_block);
         let mut term = 0_u64;
         Ok(entries.into_iter().map(move |Entry { term_gap, passage_gaps }| {

@@ -21,7 +21,7 @@ use crate::sys::dirs::Dirs;
 /// How much work a kill can lose. The next sync repeats that work.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 /// The size of SQLite's cache while it writes, in KiB. It is negative because that selects the unit.
-const CACHE_SIZE: i32 = -16 * 1024;
+const CACHE_SIZE: i32 = -8 * 1024;
 
 /// The result of reading a part of a transcript.
 pub(super) enum Batch {
@@ -64,7 +64,7 @@ impl<'a> Writer<'a> {
             db,
             dirs,
             transaction,
-            postings: PendingPostings::default(),
+            postings: PendingPostings::with_room_for_a_segment(),
             committed_at: Instant::now(),
             workspaces: HashMap::new(),
         })
