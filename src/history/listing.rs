@@ -24,7 +24,7 @@ pub(super) struct AgentTranscript {
     transcript: Transcript,
 }
 
-/// What a look at every transcript has shown.
+/// The fingerprint of all transcripts, and the agents that could not be listed.
 pub(super) struct Scan {
     /// The agents whose transcripts could not be listed.
     pub problems: Vec<Problem>,

@@ -221,11 +221,14 @@ fn open_database(dir: &Path) -> Result<Connection> {
     }
     // A power cut can then lose the last sync, which the next one repeats.
     db.pragma_update(None, "synchronous", "NORMAL")?;
+    // A user may have rewritten a transcript to remove a secret, which must not stay in a free page.
+    db.pragma_update(None, "secure_delete", true)?;
     Ok(db)
 }
 
 fn damaged_error() -> Error {
-    Error::new(ErrorKind::Damaged, "the history's index is damaged").hint(REBUILD_HINT)
+    Error::new(ErrorKind::Damaged, "a part of the history's index cannot be decoded")
+        .hint(REBUILD_HINT)
 }
 
 impl From<rusqlite::Error> for Error {

@@ -1,6 +1,6 @@
 //! Finds the passages that have a term, and keeps that inverted index in step with the blocks.
 //!
-//! Each commit adds one [`Segment`]. It is merged with the last segments as long as those are small,
+//! A commit's new postings become one [`Segment`]. It is merged with the last segments as long as those are small,
 //! so a search reads few segments, and no merge needs more memory than one full segment does.
 
 use std::collections::BTreeSet;
@@ -12,7 +12,7 @@ use super::segment::{Posting, Segment, TermHash};
 use crate::error::Result;
 
 /// The number of postings at which a segment is full. Each takes 16 bytes in memory.
-const FULL_SEGMENT_POSTINGS: usize = 900_000;
+const FULL_SEGMENT_POSTINGS: usize = 1 << 20;
 /// A segment is merged with a new one unless it is more than this many times as large.
 const MERGE_RATIO: usize = 4;
 
@@ -37,10 +37,9 @@ pub(super) struct PendingPostings {
 }
 
 impl PendingPostings {
-    /// Returns an empty buffer that seldom has to grow, as growing it would double its memory.
-    pub fn with_room_for_a_segment() -> Self {
-        let added = Vec::with_capacity(FULL_SEGMENT_POSTINGS.next_power_of_two());
-        Self { added, ..Self::default() }
+    /// Reserves the memory for a full segment at once, as growing to that would take twice as much.
+    pub fn with_full_capacity() -> Self {
+        Self { added: Vec::with_capacity(FULL_SEGMENT_POSTINGS), ..Self::default() }
     }
 
     /// Adds a passage with its distinct terms. Its number is above that of every earlier passage.
@@ -52,37 +51,15 @@ impl PendingPostings {
         self.removed_blocks.insert(block_number);
     }
 
-    /// Returns whether the changes should be saved now, to bound the memory that they take.
-    pub fn is_full(&self) -> bool {
-        self.added.len() >= FULL_SEGMENT_POSTINGS
+    /// Returns whether `count` more postings fit in the segment that these will become.
+    pub fn has_room_for(&self, count: usize) -> bool {
+        self.added.len() + count <= FULL_SEGMENT_POSTINGS
     }
 
     /// Writes the changes to the index.
     pub fn save(&mut self, db: &Connection) -> Result<()> {
-        self.save_removals(db)?;
-        self.save_additions(db)
-    }
-
-    /// Writes each segment that has a removed block again, without the postings of that block.
-    fn save_removals(&mut self, db: &Connection) -> Result<()> {
-        let removed_blocks = std::mem::take(&mut self.removed_blocks);
-        if removed_blocks.is_empty() {
-            return Ok(());
-        }
-        let is_kept =
-            |posting: &Posting| !removed_blocks.contains(&block::block_of(posting.passage));
-        self.added.retain(is_kept);
-        let mut postings = Vec::new();
-        for segment in Segment::load_all(db)? {
-            let first_removed = removed_blocks.range(segment.first_block..).next();
-            if first_removed.is_some_and(|number| *number <= segment.last_block) {
-                segment.take_postings(db, &mut postings)?;
-                postings.retain(is_kept);
-                Segment::write(db, segment.number, &mut postings)?;
-                postings.clear();
-            }
-        }
-        Ok(())
+        self.save_additions(db)?;
+        self.save_removals(db)
     }
 
     fn save_additions(&mut self, db: &Connection) -> Result<()> {
@@ -96,6 +73,24 @@ impl PendingPostings {
         let number = segments.last().map_or(0, |last| last.number + 1);
         Segment::write(db, number, &mut self.added)?;
         self.added.clear();
+        Ok(())
+    }
+
+    /// Writes each segment that has a removed block again, without the postings of that block.
+    fn save_removals(&mut self, db: &Connection) -> Result<()> {
+        let removed_blocks = std::mem::take(&mut self.removed_blocks);
+        // The additions have been saved, so their buffer is free.
+        let postings = &mut self.added;
+        for segment in Segment::load_all(db)? {
+            let first_removed = removed_blocks.range(segment.first_block..).next();
+            if first_removed.is_some_and(|number| *number <= segment.last_block) {
+                segment.take_postings(db, postings)?;
+                postings
+                    .retain(|posting| !removed_blocks.contains(&block::block_of(posting.passage)));
+                Segment::write(db, segment.number, postings)?;
+                postings.clear();
+            }
+        }
         Ok(())
     }
 }

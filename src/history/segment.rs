@@ -11,8 +11,8 @@ use twox_hash::XxHash64;
 use super::{block, damaged_error};
 use crate::error::{Error, Result};
 
-/// The number of bits of a term's hash. Among ten million terms, a search would find another term's
-/// passages once in 28 million times.
+/// The number of bits of a term's hash. In an index of ten million terms, one in 28 million of the
+/// terms that are searched for has the hash of another.
 const TERM_BITS: u32 = 48;
 const MAX_TERM: TermHash = TermHash((1 << TERM_BITS) - 1);
 

@@ -3,7 +3,6 @@
 //! A few threads read, mask, tokenize and compress. One writes, and saves each transcript's cursor
 //! in the same transaction as what was read before it, so a kill loses and doubles nothing.
 
-use std::cmp::Ordering::{Equal, Greater, Less};
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -112,16 +111,14 @@ impl History {
             let Some(cursor) = row.get::<_, Option<String>>(3)? else { continue };
             let cursor: Cursor = serde_json::from_str(&cursor).unwrap_or_default();
             let read_path: String = row.get(5)?;
-            match job.transcript.size.cmp(&cursor.offset) {
-                // An earlier copy would take the end of the conversation out of the index.
-                Less if job.transcript.is_copy_of(read_path.as_ref()) => drop(jobs.remove(&id)),
-                // A file that has changed but not grown may have been edited anywhere.
-                Equal => {}
-                Less | Greater => {
-                    job.cursor = cursor;
-                    job.folder = row.get(4)?;
-                }
+            // An earlier copy would take the end of the conversation out of the index.
+            if job.transcript.size < cursor.offset && job.transcript.is_copy_of(read_path.as_ref())
+            {
+                jobs.remove(&id);
+                continue;
             }
+            job.cursor = cursor;
+            job.folder = row.get(4)?;
         }
         Ok(jobs)
     }

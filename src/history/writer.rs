@@ -37,6 +37,17 @@ pub(super) enum Batch {
     Failed(Error),
 }
 
+impl Batch {
+    fn posting_count(&self) -> usize {
+        match self {
+            Self::Read { blocks, .. } => {
+                blocks.iter().flat_map(|block| &block.passage_terms).map(Vec::len).sum()
+            }
+            Self::Excluded { .. } | Self::Failed(_) => 0,
+        }
+    }
+}
+
 pub(super) struct IndexedBlock {
     /// The compressed events.
     pub data: Vec<u8>,
@@ -57,20 +68,21 @@ pub(super) struct Writer<'a> {
 impl<'a> Writer<'a> {
     pub fn begin(db: &'a Connection, dirs: &'a Dirs) -> Result<Self> {
         db.pragma_update(None, "cache_size", CACHE_SIZE)?;
-        // A user may have rewritten a transcript to remove a secret, which must not stay in the file.
-        db.pragma_update(None, "secure_delete", true)?;
         let transaction = db.unchecked_transaction()?;
         Ok(Self {
             db,
             dirs,
             transaction,
-            postings: PendingPostings::with_room_for_a_segment(),
+            postings: PendingPostings::with_full_capacity(),
             committed_at: Instant::now(),
             workspaces: HashMap::new(),
         })
     }
 
     pub fn write(&mut self, job: &Job, batch: Batch) -> Result<()> {
+        if !self.postings.has_room_for(batch.posting_count()) {
+            self.commit()?;
+        }
         let number = self.find_or_add_conversation(job)?;
         match batch {
             Batch::Read { excerpt, blocks, .. } => {
@@ -102,10 +114,8 @@ impl<'a> Writer<'a> {
                 self.db.execute(sql, params![error.message, version, number])?;
             }
         }
-        if self.postings.is_full() || self.committed_at.elapsed() >= COMMIT_INTERVAL {
-            self.postings.save(self.db)?;
-            self.db.execute_batch("COMMIT; BEGIN")?;
-            self.committed_at = Instant::now();
+        if self.committed_at.elapsed() >= COMMIT_INTERVAL {
+            self.commit()?;
         }
         Ok(())
     }
@@ -113,6 +123,14 @@ impl<'a> Writer<'a> {
     pub fn finish(mut self) -> Result<()> {
         self.postings.save(self.db)?;
         Ok(self.transaction.commit()?)
+    }
+
+    /// Commits what has been written, and begins the next transaction.
+    fn commit(&mut self) -> Result<()> {
+        self.postings.save(self.db)?;
+        self.db.execute_batch("COMMIT; BEGIN")?;
+        self.committed_at = Instant::now();
+        Ok(())
     }
 
     /// Returns the number of the job's conversation, and notes where its transcript now is.

@@ -40,6 +40,10 @@ impl Conversations {
             let conversation = world.run_json(&format!("cyborgy history show {id}"));
             assert_eq!(conversation["messages"].as_array().unwrap().len(), 2 * self.turn_count);
         }
+        let blocks_not_in_one_segment = "SELECT count(*) FROM blocks AS block WHERE 1 != (
+            SELECT count(*) FROM segments WHERE block.number BETWEEN first_block AND last_block
+        )";
+        assert_eq!(count(world, blocks_not_in_one_segment), 0);
     }
 }
 
@@ -49,6 +53,15 @@ fn start_sync(world: &World) -> Child {
 
 fn open_index(world: &World) -> Connection {
     Connection::open(world.path(INDEX_DIR).join("index.db")).unwrap()
+}
+
+/// Returns the number that `sql` selects from the index.
+fn count(world: &World, sql: &str) -> i64 {
+    open_index(world).query_one(sql, [], |row| row.get(0)).unwrap()
+}
+
+fn posting_count(world: &World) -> i64 {
+    count(world, "SELECT coalesce(sum(posting_count), 0) FROM segments")
 }
 
 #[test]
@@ -137,45 +150,75 @@ fn an_earlier_copy_of_a_transcript_takes_nothing_out_of_the_index() {
 }
 
 #[test]
-fn an_edit_that_keeps_the_length_of_a_transcript_is_read() {
-    let world = World::with_local_store();
-    let file = world.save_claude_turn("one", "2026-03-01", "A zebra", &"Words. ".repeat(200));
-    assert_eq!(found(&world, "search zebra"), ["one"]);
-    let edited_text = std::fs::read_to_string(&file).unwrap().replace("A zebra", "A llama");
-    std::fs::write(file, edited_text).unwrap();
-    assert_eq!(found(&world, "search llama"), ["one"]);
-    assert!(found(&world, "search zebra").is_empty());
+fn an_edit_that_keeps_the_length_of_a_transcript_replaces_its_text_even_if_it_then_grows() {
+    for grows in [false, true] {
+        let world = World::with_local_store();
+        let file = world.save_claude_turn("one", "2026-03-01", "zebra", &"words ".repeat(200));
+        assert_eq!(found(&world, "search zebra"), ["one"]);
+        assert!(index_has(&world, "zebra"));
+
+        let edited_text = std::fs::read_to_string(&file).unwrap().replace("zebra", "llama");
+        std::fs::write(file, edited_text).unwrap();
+        if grows {
+            world.save_claude_turn("one", "2026-03-02", "walrus", "otter");
+        }
+        assert_eq!(found(&world, "search llama"), ["one"]);
+        assert!(found(&world, "search zebra").is_empty());
+        assert!(!index_has(&world, "zebra"));
+        // The answer is two passages.
+        assert_eq!(posting_count(&world), if grows { 5 } else { 3 });
+    }
 }
 
 #[test]
-fn a_file_that_is_replaced_and_then_grows_is_read_again_and_its_old_text_is_gone() {
+fn a_transcript_that_is_restored_as_it_was_is_not_indexed_again() {
     let world = World::with_local_store();
-    let file = world.save_claude_turn("one", "2026-03-01", "A zebra", &"Words. ".repeat(200));
-    assert_eq!(found(&world, "search zebra"), ["one"]);
-    assert!(index_has(&world, "zebra"));
+    let last_block = || count(&world, "SELECT max(number) FROM blocks");
+    let file = world.save_claude_turn("one", "2026-03-01", "zebra", "walrus");
+    world.run_ok("cyborgy history sync");
+    assert_eq!(last_block(), 1);
 
-    // This is what `sed -i` does.
-    let edited_text = std::fs::read_to_string(&file).unwrap().replace("A zebra", "A llama");
-    std::fs::rename(world.write("edited", edited_text), file).unwrap();
-    world.save_claude_turn("one", "2026-03-02", "A walrus", "Done.");
-    assert_eq!(found(&world, "search llama"), ["one"]);
-    assert!(found(&world, "search zebra").is_empty());
-    assert!(!index_has(&world, "zebra"));
+    let copy = world.write("copy", std::fs::read(&file).unwrap());
+    std::fs::rename(copy, file).unwrap();
+    assert_eq!(world.run_json("cyborgy history sync")["read"], 1);
+    assert_eq!(last_block(), 1);
 }
 
 #[test]
-fn forgetting_a_conversation_removes_its_postings_and_no_others() {
-    let world = World::with_local_store();
-    let posting_count = || {
-        let sql = "SELECT sum(posting_count) FROM segments";
-        open_index(&world).query_one(sql, [], |row| row.get::<_, i64>(0)).unwrap()
-    };
+fn erasing_conversations_removes_their_postings_and_no_others() {
+    let mut world = World::with_local_store();
     world.save_claude_turn("one", "2026-03-01", "zebra", "walrus");
     world.save_claude_turn("two", "2026-03-02", "zebra otter", "llama");
+    world.enter_dir("home/private");
+    world.save_claude_turn("three", "2026-03-03", "zebra", "badger");
     world.run_ok("cyborgy history sync");
-    assert_eq!(posting_count(), 5);
+    assert_eq!(posting_count(&world), 7);
 
     world.run_ok("cyborgy history forget two");
-    assert_eq!(posting_count(), 2);
-    assert_eq!(found(&world, "search zebra"), ["one"]);
+    assert_eq!(posting_count(&world), 4);
+    world.write("home/.cyborgy/config.toml", "[history]\nexclude = ['~/private']");
+    assert_eq!(found(&world, "search --all zebra"), ["one"]);
+    assert_eq!(posting_count(&world), 2);
+    world.run_ok("cyborgy history forget --all");
+    assert_eq!(posting_count(&world), 0);
+    assert_eq!(count(&world, "SELECT count(*) FROM postings"), 0);
+}
+
+#[test]
+fn a_hit_has_the_latest_of_its_equal_passages_across_segments() {
+    let world = World::with_local_store();
+    for day in 1..=5 {
+        let date = format!("2026-03-0{day}");
+        world.save_claude_turn("one", &date, &format!("zebra {day}"), "Done.");
+        // The first segment gets too large to be merged with the last turn's.
+        if day == 4 {
+            world.save_claude_turn("two", &date, "one two three four five six", "Done.");
+            world.run_ok("cyborgy history sync");
+        }
+    }
+    let hits = world.run_json("cyborgy history search zebra");
+    let passages = hits[0]["passages"].as_array().unwrap();
+    let texts: Vec<_> = passages.iter().map(|passage| &passage["text"]).collect();
+    assert_eq!(texts, ["zebra 3", "zebra 4", "zebra 5"]);
+    assert_eq!(count(&world, "SELECT count(*) FROM segments"), 2);
 }

@@ -2,7 +2,6 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, MetadataExt};
 
 use memchr::memmem;
 use serde::Serialize;
@@ -11,14 +10,12 @@ use serde_json::Value;
 
 use super::{Cursor, Excerpt, Transcript};
 use crate::error::{IoContext, Result};
-use crate::model::{limits, text};
+use crate::model::limits;
 use crate::sys::fs;
 
 /// The number of bytes after which an excerpt ends, so that memory does not grow with the file.
 const EXCERPT_BYTES: u64 = 2 << 20;
 const BUFFER_BYTES: usize = 128 << 10;
-/// The number of bytes before a cursor that have to be unchanged for reading to go on from there.
-const COMPARED_BYTES: u64 = 256;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// The reader of one agent's lines. It is saved in the cursor between two excerpts.
@@ -42,12 +39,14 @@ pub trait LineReader: Default + Serialize + DeserializeOwned {
 pub fn read_lines<R: LineReader>(transcript: &Transcript, cursor: &Cursor) -> Result<Excerpt> {
     let read = || {
         let file = fs::open_no_follow(&transcript.path, OpenOptions::new().read(true))?;
-        let is_unchanged =
-            digest_before(&file, cursor.offset).is_ok_and(|last| last == cursor.last_read);
+        let mut checksum = cursor.checksum.clone();
+        let is_unchanged = checksum.verify_or_reset(&file, cursor.offset)?;
         let cursor = if is_unchanged { cursor.clone() } else { Cursor::default() };
+        let start = cursor.offset;
         let mut excerpt = Excerpt::new(transcript, cursor);
         fill_excerpt::<R>(&file, &mut excerpt)?;
-        excerpt.cursor.last_read = digest_before(&file, excerpt.cursor.offset)?;
+        checksum.extend(&file, start..excerpt.cursor.offset)?;
+        excerpt.cursor.checksum = checksum;
         io::Result::Ok(excerpt)
     };
     read().io_context("read", &transcript.path)
@@ -111,14 +110,6 @@ fn parse_line(line: &[u8]) -> serde_json::Result<Value> {
         }
         serde_json::from_slice(&repaired)
     })
-}
-
-/// Returns a digest of the bytes just before `offset`, and of the file's inode. A tool such as
-/// `sed -i` replaces the file, which shows an edit that is further back and has moved nothing.
-fn digest_before(file: &File, offset: u64) -> io::Result<String> {
-    let mut bytes = vec![0; offset.min(COMPARED_BYTES) as usize];
-    file.read_exact_at(&mut bytes, offset.saturating_sub(COMPARED_BYTES))?;
-    Ok(text::short_digest([&bytes[..], &file.metadata()?.ino().to_be_bytes()]))
 }
 
 #[cfg(test)]

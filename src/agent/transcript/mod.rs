@@ -3,6 +3,7 @@
 //! Each agent describes its format in its own `transcript.rs`. A reader never writes to the agent's
 //! files, takes what it recognizes, and passes over the rest.
 
+mod checksum;
 pub(super) mod content;
 mod lines;
 #[cfg(test)]
@@ -14,6 +15,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use self::checksum::PrefixChecksum;
 pub(super) use self::lines::{LineReader, read_lines};
 use crate::error::{Error, Result};
 use crate::model::event::{Event, TurnOutcome};
@@ -55,7 +57,9 @@ pub struct Transcript {
 pub struct Cursor {
     /// The number of bytes, or of messages, that have been read.
     pub offset: u64,
-    /// A digest of what was read last, which shows whether the transcript has been rewritten.
+    /// The checksum of the bytes that have been read, which shows whether a file has been edited.
+    checksum: PrefixChecksum,
+    /// The id of the message that was read last, which does the same for a database.
     pub(super) last_read: String,
     /// The time of the last record that had one.
     pub(super) time: Option<Timestamp>,
