@@ -10,12 +10,11 @@ use crate::model::event::{Event, TurnOutcome};
 use crate::model::mask::Secrets;
 use crate::model::text;
 
-/// The number of bits of a passage's number that give its place in its block.
-const PASSAGE_BITS: u32 = 10;
+/// The number of a passage among all that the index has ever had.
+pub type PassageNumber = u32;
 
 /// The size of text, and the number of events, at which a block ends. Larger blocks compress better,
-/// but a search unpacks up to three for each hit. Together with the sizes below, these keep the
-/// number of a block's passages within [`PASSAGE_BITS`].
+/// but a search unpacks up to three for each hit.
 pub const BLOCK_TEXT_BYTES: usize = 16 << 10;
 const BLOCK_EVENTS: usize = 256;
 /// The size to which a prompt or an answer is cut.
@@ -114,16 +113,6 @@ pub fn passages(events: &[TimedEvent]) -> impl Iterator<Item = (&TimedEvent, &st
     })
 }
 
-/// Returns the number of a block's first passage. Its other passages have the next numbers.
-pub fn first_passage(block_number: i64) -> i64 {
-    block_number << PASSAGE_BITS
-}
-
-/// Returns the number of the block that has a passage.
-pub fn block_of(passage: i64) -> i64 {
-    passage >> PASSAGE_BITS
-}
-
 /// Returns the length of the first passage of `text`. It ends at a line or a word if it can.
 fn passage_length(text: &str) -> usize {
     if text.len() <= MAX_PASSAGE_BYTES {
@@ -162,7 +151,7 @@ mod tests {
         #![proptest_config(crate::model::proptest_config())]
 
         #[test]
-        fn blocks_keep_all_text_within_their_number_of_passages(
+        fn the_passages_of_the_blocks_have_all_the_text(
             texts in prop::collection::vec(("[a 字\n]{1,5}", prop_oneof![1..3_usize, 1..9000_usize]), 0..12),
         ) {
             let to_event = |(piece, count): &(String, usize)| {
@@ -172,7 +161,6 @@ mod tests {
             let events: Vec<_> = texts.iter().map(to_event).collect();
             let mut joined = String::new();
             for block in split_into_blocks(&events) {
-                prop_assert!(passages(block).count() < 1 << PASSAGE_BITS);
                 joined.extend(passages(block).map(|(_, passage)| passage));
             }
             let all_text: String = events.iter().map(|timed| searchable_text(&timed.event)).collect();

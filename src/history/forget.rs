@@ -205,14 +205,15 @@ pub(super) fn delete_events(
     postings: &mut PendingPostings,
     conversation: i64,
 ) -> Result<()> {
-    let mut query = db.prepare_cached("SELECT number FROM blocks WHERE conversation = ?")?;
-    let blocks: Vec<i64> =
-        query.query_map([conversation], |row| row.get(0))?.collect::<Result<_, _>>()?;
+    let sql = "SELECT first_passage, end_passage FROM blocks WHERE conversation = ?";
+    let mut query = db.prepare_cached(sql)?;
+    let blocks = query.query_map([conversation], |row| Ok(row.get(0)?..row.get(1)?))?;
+    let blocks: Vec<_> = blocks.collect::<Result<_, _>>()?;
     if blocks.is_empty() {
         return Ok(());
     }
-    for block in blocks {
-        postings.remove_block(block);
+    for passages in blocks {
+        postings.remove_passages(passages);
     }
     db.execute("DELETE FROM blocks WHERE conversation = ?", [conversation])?;
     let sql = "UPDATE conversations SET title = NULL, started_at = NULL, has_content = 0, \

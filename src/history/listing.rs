@@ -28,8 +28,8 @@ pub(super) struct AgentTranscript {
 pub(super) struct Scan {
     /// The agents whose transcripts could not be listed.
     pub problems: Vec<Problem>,
-    /// A number that changes whenever a transcript is added, changed or removed. If another release
-    /// hashes differently, that only makes it compare each transcript once.
+    /// A number that changes whenever a transcript is added, changed, moved or removed. If another
+    /// release hashes differently, that only makes it compare each transcript once.
     pub fingerprint: i64,
 }
 
@@ -49,8 +49,8 @@ pub(super) fn scan(env: &Env, visit: &mut dyn FnMut(AgentTranscript)) -> Scan {
     for agent in ALL_AGENTS {
         let Some(format) = &agent.transcripts else { continue };
         let result = (format.list)(env, &mut |transcript| {
-            let Transcript { name, size, modified_at, .. } = &transcript;
-            (agent.name, name, size, modified_at).hash(&mut hasher);
+            let Transcript { name, path, size, modified_at } = &transcript;
+            (agent.name, name, path.as_os_str(), size, modified_at).hash(&mut hasher);
             visit(AgentTranscript { agent: agent.name, format, transcript });
         });
         if let Err(error) = result {

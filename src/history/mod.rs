@@ -15,6 +15,7 @@ mod segment;
 mod session_log;
 mod summary;
 mod sync;
+mod term_matches;
 pub mod tool;
 mod usage;
 mod writer;
@@ -148,6 +149,11 @@ impl History {
         fs::create_private_dir(&dir)?;
         let db = open_database(&dir)?;
         Ok(Self { db, env: app.env.clone(), dirs: app.dirs.clone(), settings })
+    }
+
+    /// Returns the excluded folders that do not exist, whose names may have been mistyped.
+    pub fn missing_excluded_folders(&self) -> impl Iterator<Item = &PathBuf> {
+        self.settings.excluded_folders.iter().filter(|folder| !folder.exists())
     }
 
     /// Returns whether the settings allow an index. This opens none.

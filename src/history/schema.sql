@@ -33,9 +33,11 @@ CREATE INDEX conversations_by_native_id ON conversations (agent, native_id);
 CREATE INDEX conversations_with_problems ON conversations (path)
 WHERE problem IS NOT NULL OR skipped_count > 0;
 
--- A conversation's events, as `encoding.rs` packs them, in the order of `number`.
+-- A conversation's events, as `encoding.rs` packs them, in the order of `first_passage`. A block's
+-- passages have the numbers from `first_passage` up to `end_passage`, which is not one of them.
 CREATE TABLE blocks (
-    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    first_passage INTEGER PRIMARY KEY,
+    end_passage INTEGER NOT NULL,
     conversation INTEGER NOT NULL,
     events BLOB NOT NULL
 );
@@ -43,13 +45,13 @@ CREATE INDEX blocks_by_conversation ON blocks (conversation);
 
 -- The inverted index, which says which passages have each term. `segment.rs` describes its layout.
 CREATE TABLE segments (
-    -- It has to fit in the 15 bits that a key of `postings` has for it.
-    number INTEGER PRIMARY KEY CHECK (number < 32768),
-    first_block INTEGER NOT NULL,
-    last_block INTEGER NOT NULL,
+    first_passage INTEGER PRIMARY KEY,
+    last_passage INTEGER NOT NULL,
+    term_count INTEGER NOT NULL,
     posting_count INTEGER NOT NULL
 );
-CREATE TABLE postings (key INTEGER PRIMARY KEY, entries BLOB NOT NULL);
+CREATE TABLE postings (segment INTEGER NOT NULL, last_term BLOB NOT NULL, entries BLOB NOT NULL);
+CREATE INDEX postings_by_term ON postings (segment, last_term);
 
 -- One row for each call to a model, under a digest of what identifies that call.
 CREATE TABLE usage (
@@ -86,14 +88,15 @@ CREATE TABLE handovers (
     source TEXT NOT NULL
 );
 
--- What the last sync has taken into account. `listing` is a hash of the transcripts' names and
+-- What the last sync has taken into account. `listing` is a hash of the transcripts' paths and
 -- versions, and is set only while none of those is left to read.
 CREATE TABLE progress (
     excluded_folders TEXT NOT NULL,
     session_log_bytes INTEGER NOT NULL,
-    listing INTEGER
+    listing INTEGER,
+    next_passage INTEGER NOT NULL
 );
-INSERT INTO progress VALUES ('', 0, NULL);
+INSERT INTO progress VALUES ('', 0, NULL, 0);
 
 -- One row with what a search needs of `kept` and `blocks`, or none while those are being changed.
 CREATE TABLE summary (data BLOB NOT NULL);

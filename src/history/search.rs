@@ -4,18 +4,20 @@
 //! it. A thread scores by its best passage, so a long one gains little from having every word
 //! somewhere. Of two that match alike the newer comes first, as it may reverse the older.
 
+use std::collections::BTreeSet;
+
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
-use super::postings::{self, PassagesByTerm};
+use super::block::{self, PassageNumber};
+use super::postings::Postings;
 use super::summary::{Member, Summary};
-use super::{Conversation, Filter, History, Message, block, encoding};
+use super::term_matches::{MAX_TERMS, TermMatches, TermSet};
+use super::{Conversation, Filter, History, Message, encoding};
 use crate::error::Result;
 use crate::model::tokenizer;
 use crate::model::{limits, text};
 
-/// The number of a query's terms that are used, which is the number of bits in a [`TermSet`].
-const MAX_TERMS: usize = TermSet::BITS as usize;
 const PASSAGES_PER_HIT: usize = 3;
 /// The weight of the terms that a thread has only outside its best passage.
 const ELSEWHERE_WEIGHT: f64 = 0.25;
@@ -35,9 +37,6 @@ const SNIPPET_LEAD_BYTES: usize = 80;
 /// The size of SQLite's cache. A search reads most pages once, and reusing a few buffers for them is
 /// faster than having the kernel provide new memory.
 const CACHE_PAGES: i32 = 24;
-
-/// A set of the query's terms, with one bit for each.
-type TermSet = u64;
 
 /// A conversation that a search has found.
 #[derive(Debug, Serialize)]
@@ -60,7 +59,7 @@ struct Candidate<'a> {
     /// The terms that occur anywhere in the thread.
     terms: TermSet,
     /// The scores and the numbers of the best passages, the best first. An unused place scores zero.
-    best_passages: [(f64, i64); PASSAGES_PER_HIT],
+    best_passages: [(f64, PassageNumber); PASSAGES_PER_HIT],
 }
 
 impl History {
@@ -72,12 +71,11 @@ impl History {
         let _snapshot = self.db.unchecked_transaction()?;
         let terms: Vec<_> = tokenizer::tokenize_query(query).into_iter().take(MAX_TERMS).collect();
         let summary = self.load_summary()?;
-        let matches = postings::find(&self.db, &terms)?;
-        let weights = TermWeights::new(&matches, terms.len(), &summary);
-        let candidates = group_into_threads(&summary, filter, matches, &weights);
+        let mut matches = TermMatches::find(&Postings::open(&self.db)?, &terms, &summary, filter)?;
+        let candidates = group_into_threads(&summary, filter, &mut matches);
 
         let mut hits: Vec<Hit> = Vec::new();
-        for (main_member, candidate) in rank(&candidates, &weights) {
+        for (main_member, candidate) in rank(&candidates, &matches) {
             if hits.len() >= limit {
                 break;
             }
@@ -91,20 +89,19 @@ impl History {
     }
 
     fn load_passages(&self, candidate: &Candidate<'_>, terms: &[String]) -> Result<Vec<Passage>> {
-        let mut query = self.db.prepare_cached("SELECT events FROM blocks WHERE number = ?")?;
+        let sql = "SELECT first_passage, events FROM blocks WHERE first_passage <= ?
+                   ORDER BY first_passage DESC LIMIT 1";
+        let mut query = self.db.prepare_cached(sql)?;
         let used_places = candidate.best_passages.iter().filter(|(score, _)| *score > 0.0);
-        let mut numbers: Vec<_> = used_places.map(|(_, number)| *number).collect();
-        numbers.sort_unstable();
+        let mut wanted: BTreeSet<_> = used_places.map(|(_, number)| *number).collect();
         let mut passages = Vec::new();
-        for same_block in numbers.chunk_by(|a, b| block::block_of(*a) == block::block_of(*b)) {
-            let block_number = block::block_of(same_block[0]);
-            let events = encoding::decode(
-                &query.query_one([block_number], |row| row.get::<_, Vec<u8>>(0))?,
-            )?;
-            for (number, (event, text)) in
-                (block::first_passage(block_number)..).zip(block::passages(&events))
-            {
-                if same_block.contains(&number) {
+        while let Some(next) = wanted.pop_first() {
+            let (first_passage, data): (PassageNumber, Vec<u8>) =
+                query.query_one([next], |row| row.try_into())?;
+            let events = encoding::decode(&data)?;
+            let numbers = first_passage..PassageNumber::MAX;
+            for (number, (event, text)) in numbers.zip(block::passages(&events)) {
+                if number == next || wanted.remove(&number) {
                     passages.push(Passage { text: snippet(text, terms), ..Message::new(event) });
                 }
             }
@@ -114,34 +111,11 @@ impl History {
     }
 }
 
-/// The rarity of each of the query's terms among all passages. Each is above zero.
-struct TermWeights(Vec<f64>);
-
-impl TermWeights {
-    fn new(matches: &[PassagesByTerm], term_count: usize, summary: &Summary) -> Self {
-        let total: f64 = summary.members.iter().map(|member| f64::from(member.passage_count)).sum();
-        let weight = |count: f64| f64::ln_1p((total - count).max(0.0) / (count + 0.5) + 0.1);
-        let count = |term: usize| matches.iter().map(|segment| segment[term].len()).sum::<usize>();
-        Self((0..term_count).map(|term| weight(count(term) as f64)).collect())
-    }
-
-    fn sum(&self, terms: TermSet) -> f64 {
-        let mut sum = 0.0;
-        for (bit, weight) in self.0.iter().enumerate() {
-            if terms & (1 << bit) != 0 {
-                sum += weight;
-            }
-        }
-        sum
-    }
-}
-
 /// Returns a candidate for each thread, with the passages of its members that `filter` selects.
 fn group_into_threads<'a>(
     summary: &'a Summary,
     filter: &Filter,
-    matches: Vec<PassagesByTerm>,
-    weights: &TermWeights,
+    matches: &mut TermMatches,
 ) -> Vec<Candidate<'a>> {
     let mut candidates = vec![Candidate::default(); summary.thread_count];
     let mut thread_of_member = vec![None; summary.members.len()];
@@ -154,12 +128,11 @@ fn group_into_threads<'a>(
         }
     }
     // The later passages come first, and so stay if others score the same.
-    for mut segment in matches.into_iter().rev() {
-        while let Some((passage, terms)) = pop_last_passage(&mut segment) {
-            if let Some(owner) = summary.owner_of(passage)
-                && let Some(Some(thread)) = thread_of_member.get(owner)
-            {
-                candidates[*thread].add_passage(passage, terms, weights.sum(terms));
+    for run in summary.runs.iter().rev() {
+        let thread = thread_of_member.get(run.member as usize).copied().flatten();
+        while let Some((passage, terms)) = matches.pop_passage(run.first_passage) {
+            if let Some(thread) = thread {
+                candidates[thread].add_passage(passage, terms, matches.score(terms));
             }
         }
     }
@@ -169,31 +142,19 @@ fn group_into_threads<'a>(
 /// Returns the candidates that have a term, the best first, each with the member that stands for it.
 fn rank<'a>(
     candidates: &'a [Candidate<'a>],
-    weights: &TermWeights,
+    matches: &TermMatches,
 ) -> impl Iterator<Item = (&'a Member, &'a Candidate<'a>)> {
     let now = Timestamp::now();
     let mut scored = Vec::new();
     for candidate in candidates.iter().filter(|candidate| candidate.terms != 0) {
         let Some(main_member) = candidate.main_member else { continue };
         let age = now.duration_since(main_member.updated_at());
-        scored.push((candidate.score(weights.sum(candidate.terms), age), main_member, candidate));
+        scored.push((candidate.score(matches.score(candidate.terms), age), main_member, candidate));
     }
     scored.sort_unstable_by(|(score_a, member_a, _), (score_b, member_b, _)| {
         score_b.total_cmp(score_a).then_with(|| precedence(member_b).cmp(&precedence(member_a)))
     });
     scored.into_iter().map(|(_, main_member, candidate)| (main_member, candidate))
-}
-
-/// Removes the last passage from the sorted lists, and returns it with the terms that had it.
-fn pop_last_passage(segment: &mut PassagesByTerm) -> Option<(i64, TermSet)> {
-    let last = *segment.iter().filter_map(|passages| passages.last()).max()?;
-    let mut set = 0;
-    for (bit, passages) in segment.iter_mut().enumerate() {
-        if passages.pop_if(|passage| *passage == last).is_some() {
-            set |= 1 << bit;
-        }
-    }
-    Some((last, set))
 }
 
 /// Returns a key that is greatest for the member which stands for its thread.
@@ -209,7 +170,7 @@ impl<'a> Candidate<'a> {
         }
     }
 
-    fn add_passage(&mut self, passage: i64, terms: TermSet, score: f64) {
+    fn add_passage(&mut self, passage: PassageNumber, terms: TermSet, score: f64) {
         self.terms |= terms;
         if let Some(place) = self.best_passages.iter().position(|(other, _)| *other < score) {
             self.best_passages[place..].rotate_right(1);

@@ -1,4 +1,4 @@
-//! Summarizes the conversations for a search, which has to know the thread of every block.
+//! Summarizes the conversations for a search, which has to know the thread of every passage.
 //!
 //! Reading that from the tables takes longer than the rest of a search, so each sync stores it as one
 //! value. Whatever changes the tables drops that value first.
@@ -10,7 +10,8 @@ use jiff::Timestamp;
 use rusqlite::OptionalExtension;
 use serde::{Deserialize, Serialize};
 
-use super::{Filter, History, block};
+use super::block::PassageNumber;
+use super::{Filter, History};
 use crate::error::{Error, Result};
 
 /// What a search needs of all the conversations that have passages.
@@ -20,8 +21,16 @@ pub(super) struct Summary {
     pub thread_count: usize,
     /// The distinct pairs of an agent and a workspace.
     origins: Vec<(String, Option<String>)>,
-    /// The position in `members` of each block's conversation, at the number of the block.
-    block_owners: Vec<Option<u32>>,
+    /// The runs that all passages are in, in ascending order.
+    pub runs: Vec<PassageRun>,
+}
+
+/// The passages from one number up to the next run, all of which are in one conversation.
+#[derive(Serialize, Deserialize)]
+pub(super) struct PassageRun {
+    pub first_passage: PassageNumber,
+    /// The position of that conversation in [`Summary::members`].
+    pub member: u32,
 }
 
 /// One conversation of a thread.
@@ -51,11 +60,10 @@ impl Summary {
         })
     }
 
-    /// Returns the position in `members` of the conversation that has `passage`.
-    pub fn owner_of(&self, passage: i64) -> Option<usize> {
-        let block_number = usize::try_from(block::block_of(passage)).ok()?;
-        let owner = (*self.block_owners.get(block_number)?)?;
-        Some(owner as usize)
+    /// Returns the conversation that has `passage`.
+    pub fn owner_of(&self, passage: PassageNumber) -> Option<&Member> {
+        let next_run = self.runs.partition_point(|run| run.first_passage <= passage);
+        self.members.get(self.runs[..next_run].last()?.member as usize)
     }
 }
 
@@ -111,14 +119,16 @@ impl History {
             summary.origins[position] = origin;
         }
 
-        let mut query = self.db.prepare("SELECT number, conversation FROM blocks")?;
+        // Without `ORDER BY`, SQLite reads its small index and not the blocks themselves.
+        let mut query = self.db.prepare("SELECT first_passage, conversation FROM blocks")?;
         let mut rows = query.query([])?;
         while let Some(row) = rows.next()? {
-            let block_number = row.get::<_, u32>(0)? as usize;
-            let owners = &mut summary.block_owners;
-            owners.resize(owners.len().max(block_number + 1), None);
-            owners[block_number] = position_of_conversation.get(&row.get(1)?).copied();
+            if let Some(&member) = position_of_conversation.get(&row.get(1)?) {
+                summary.runs.push(PassageRun { first_passage: row.get(0)?, member });
+            }
         }
+        summary.runs.sort_unstable_by_key(|run| run.first_passage);
+        summary.runs.dedup_by_key(|run| run.member);
         Ok(summary)
     }
 }

@@ -13,7 +13,6 @@ use serde::Serialize;
 
 use super::job::Job;
 use super::listing::{Listing, Problem, Scan};
-use super::segment::TermHash;
 use super::writer::{Batch, IndexedBlock, Writer};
 use super::{History, Settings, block, encoding, history_dir};
 use crate::agent::transcript::{Cursor, Excerpt, TimedEvent};
@@ -94,7 +93,7 @@ impl History {
         Ok(SyncReport { read_count, problems: listing.scan.problems })
     }
 
-    /// Returns a job, with its cursor, for each transcript that has something new.
+    /// Returns a job, with its cursor, for each transcript that is new, has changed or has moved.
     fn changed_jobs(&self, listing: &Listing) -> Result<HashMap<String, Job>> {
         let mut jobs = listing.jobs();
         let sql = "SELECT id, state, version, cursor, folder, path FROM conversations";
@@ -104,13 +103,15 @@ impl History {
             let id: String = row.get(0)?;
             let Some(job) = jobs.get_mut(&id) else { continue };
             let is_kept = row.get::<_, String>(1)? == "kept";
-            if !is_kept || row.get::<_, Option<String>>(2)? == Some(job.transcript.version()) {
+            let read_path = row.get::<_, Option<String>>(5)?.unwrap_or_default();
+            let is_unchanged = row.get::<_, Option<String>>(2)? == Some(job.transcript.version())
+                && read_path == job.transcript.path.to_string_lossy();
+            if !is_kept || is_unchanged {
                 jobs.remove(&id);
                 continue;
             }
             let Some(cursor) = row.get::<_, Option<String>>(3)? else { continue };
             let cursor: Cursor = serde_json::from_str(&cursor).unwrap_or_default();
-            let read_path: String = row.get(5)?;
             // An earlier copy would take the end of the conversation out of the index.
             if job.transcript.size < cursor.offset && job.transcript.is_copy_of(read_path.as_ref())
             {
@@ -228,7 +229,7 @@ impl<'a> Reader<'a> {
 
         let mut blocks = Vec::new();
         for events in block::split_into_blocks(&excerpt.events) {
-            let passages = block::passages(events).map(|(_, text)| distinct_terms(tokenizer, text));
+            let passages = block::passages(events).map(|(_, text)| tokenizer.terms_of(text));
             blocks.push(IndexedBlock {
                 passage_terms: passages.collect(),
                 data: encoding::encode(events)?,
@@ -250,12 +251,4 @@ impl<'a> Reader<'a> {
             Some(TimedEvent { at, event: block::keep(event, &self.secrets)? })
         }));
     }
-}
-
-fn distinct_terms(tokenizer: &mut CachingTokenizer, passage: &str) -> Vec<TermHash> {
-    let terms = tokenizer.terms_of(passage);
-    let mut hashes: Vec<_> = terms.split_ascii_whitespace().map(TermHash::of).collect();
-    hashes.sort_unstable();
-    hashes.dedup();
-    hashes
 }

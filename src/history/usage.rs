@@ -9,6 +9,7 @@ use strum::{EnumString, IntoStaticStr, VariantNames};
 use super::{Conversation, Filter, History};
 use crate::agent::transcript::TokenCounts;
 use crate::error::Result;
+use crate::model::budget::format_cost;
 use crate::sys::config::ModelPrices;
 
 const UNKNOWN: &str = "unknown";
@@ -60,8 +61,8 @@ impl UsageRow {
     /// Returns the cost as it is shown, which says if any of it is unknown.
     pub fn describe_cost(&self) -> String {
         match self.cost_usd {
-            Some(cost) if self.unpriced_tokens == 0 => format!("${cost:.2}"),
-            Some(cost) => format!("${cost:.2} + unknown"),
+            Some(cost) if self.unpriced_tokens == 0 => format_cost(cost),
+            Some(cost) => format!("{} + unknown", format_cost(cost)),
             None => "unknown".to_owned(),
         }
     }

@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 use rusqlite::{Connection, Transaction, named_params, params};
 use sha2::{Digest, Sha256};
 
-use super::block;
+use super::block::PassageNumber;
 use super::forget::{self, State};
 use super::job::Job;
 use super::postings::PendingPostings;
-use super::segment::TermHash;
 use crate::agent::transcript::{Excerpt, UsageRecord};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::event::Event;
@@ -37,22 +36,11 @@ pub(super) enum Batch {
     Failed(Error),
 }
 
-impl Batch {
-    fn posting_count(&self) -> usize {
-        match self {
-            Self::Read { blocks, .. } => {
-                blocks.iter().flat_map(|block| &block.passage_terms).map(Vec::len).sum()
-            }
-            Self::Excluded { .. } | Self::Failed(_) => 0,
-        }
-    }
-}
-
 pub(super) struct IndexedBlock {
     /// The compressed events.
     pub data: Vec<u8>,
-    /// The distinct terms of each passage.
-    pub passage_terms: Vec<Vec<TermHash>>,
+    /// The terms of each passage, with spaces between them.
+    pub passage_terms: Vec<String>,
 }
 
 pub(super) struct Writer<'a> {
@@ -60,6 +48,7 @@ pub(super) struct Writer<'a> {
     dirs: &'a Dirs,
     transaction: Transaction<'a>,
     postings: PendingPostings,
+    next_passage: PassageNumber,
     committed_at: Instant,
     /// The id of each folder's workspace, if that could be told.
     workspaces: HashMap<String, Option<String>>,
@@ -73,16 +62,15 @@ impl<'a> Writer<'a> {
             db,
             dirs,
             transaction,
-            postings: PendingPostings::with_full_capacity(),
+            postings: PendingPostings::default(),
+            next_passage: db
+                .query_one("SELECT next_passage FROM progress", [], |row| row.get(0))?,
             committed_at: Instant::now(),
             workspaces: HashMap::new(),
         })
     }
 
     pub fn write(&mut self, job: &Job, batch: Batch) -> Result<()> {
-        if !self.postings.has_room_for(batch.posting_count()) {
-            self.commit()?;
-        }
         let number = self.find_or_add_conversation(job)?;
         match batch {
             Batch::Read { excerpt, blocks, .. } => {
@@ -110,26 +98,29 @@ impl<'a> Writer<'a> {
                 // A file that is damaged is tried again only when it has changed.
                 let is_damaged = matches!(error.kind, ErrorKind::Invalid | ErrorKind::TooLarge);
                 let version = is_damaged.then(|| job.transcript.version());
-                let sql = "UPDATE conversations SET problem = ?, version = ? WHERE number = ?";
-                self.db.execute(sql, params![error.message, version, number])?;
+                let path = job.transcript.path.to_string_lossy();
+                let sql =
+                    "UPDATE conversations SET problem = ?, version = ?, path = ? WHERE number = ?";
+                self.db.execute(sql, params![error.message, version, path, number])?;
             }
         }
-        if self.committed_at.elapsed() >= COMMIT_INTERVAL {
-            self.commit()?;
+        if self.postings.is_full() || self.committed_at.elapsed() >= COMMIT_INTERVAL {
+            self.save_pending()?;
+            self.db.execute_batch("COMMIT; BEGIN")?;
+            self.committed_at = Instant::now();
         }
         Ok(())
     }
 
     pub fn finish(mut self) -> Result<()> {
-        self.postings.save(self.db)?;
+        self.save_pending()?;
         Ok(self.transaction.commit()?)
     }
 
-    /// Commits what has been written, and begins the next transaction.
-    fn commit(&mut self) -> Result<()> {
+    /// Writes what is only in memory so far. This has to come before each commit.
+    fn save_pending(&mut self) -> Result<()> {
         self.postings.save(self.db)?;
-        self.db.execute_batch("COMMIT; BEGIN")?;
-        self.committed_at = Instant::now();
+        self.db.execute("UPDATE progress SET next_passage = ?", [self.next_passage])?;
         Ok(())
     }
 
@@ -143,12 +134,19 @@ impl<'a> Writer<'a> {
     }
 
     fn add_blocks(&mut self, conversation: i64, blocks: &[IndexedBlock]) -> Result<()> {
-        let mut add_block =
-            self.db.prepare_cached("INSERT INTO blocks (conversation, events) VALUES (?, ?)")?;
+        let mut add_block = self.db.prepare_cached("INSERT INTO blocks VALUES (?, ?, ?, ?)")?;
         for IndexedBlock { data, passage_terms } in blocks {
-            let block_number = add_block.insert(params![conversation, data])?;
-            for (passage, terms) in (block::first_passage(block_number)..).zip(passage_terms) {
-                self.postings.add_passage(passage, terms);
+            let first_passage = self.next_passage;
+            // A block with no passage takes a number too, because that is its key.
+            let count = passage_terms.len().max(1) as PassageNumber;
+            self.next_passage = first_passage.checked_add(count).ok_or_else(|| {
+                Error::failed("the history's index has run out of numbers for its passages").hint(
+                    "to start a new index, move `history/index.db` out of Cyborgy's data folder",
+                )
+            })?;
+            add_block.execute(params![first_passage, self.next_passage, conversation, data])?;
+            for (passage, terms) in (first_passage..self.next_passage).zip(passage_terms) {
+                self.postings.add_passage(passage, terms.split_ascii_whitespace());
             }
         }
         Ok(())

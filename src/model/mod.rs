@@ -27,6 +27,7 @@ pub mod model_catalog;
 pub mod name;
 pub mod note_file;
 pub mod pipeline_trace;
+pub mod prefix_match;
 pub mod profile;
 pub mod prompt_match;
 pub mod quota;

@@ -11,7 +11,7 @@ pub fn found(world: &World, arguments: &str) -> Vec<String> {
     world.json_column(&format!("cyborgy history {arguments}"), "native_id")
 }
 
-/// Returns whether any file of the index has `text` as it is, which is how it holds titles and folders.
+/// Returns whether any file of the index has `text` as it is, which is how it holds titles and most terms.
 pub fn index_has(world: &World, text: &str) -> bool {
     let files = snapshot_tree(&world.path(INDEX_DIR));
     files.values().any(|bytes| bytes.windows(text.len()).any(|window| window == text.as_bytes()))
@@ -59,6 +59,38 @@ fn a_hit_has_its_passages_its_agent_its_date_and_the_command_that_resumes_it() {
     world.run("cyborgy history show nope").assert_failure(1, "no conversation has the id `nope`");
     world.run("cyborgy --from codex").assert_failure(2, "`--from last codex`");
     world.run("cyborgy history list --since soon").assert_failure(2, "12h, 7d");
+}
+
+#[test]
+fn a_rare_word_also_matches_as_a_prefix_and_ranks_below_itself() {
+    let mut world = World::with_local_store();
+    world.save_claude_turn("exact", "2026-03-01", "Edit the kube file", "Done.");
+    world.save_claude_turn("longer", "2026-03-02", "Run kubectl", "Ошибка: no configuration.");
+    // A word that is common in another workspace is still rare in this one.
+    world.enter_dir("elsewhere");
+    for _ in 0..10 {
+        world.save_claude_turn("other", "2026-03-03", "kube", "Done.");
+    }
+    world.enter_dir("app");
+
+    assert_eq!(found(&world, "search kube"), ["exact", "longer"]);
+    assert_eq!(found(&world, "search --all kube"), ["other", "exact"]);
+    assert_eq!(found(&world, "search ошиб"), ["longer"]);
+    assert_eq!(found(&world, "search configura"), ["longer"]);
+    assert!(found(&world, "search kub").is_empty());
+}
+
+#[test]
+fn a_conversation_is_named_by_the_start_of_its_agents_id_in_any_case() {
+    let world = World::with_local_store();
+    for id in ["task", "task-one", "task-two"] {
+        world.save_claude_turn(id, "2026-03-01", "zebra", "Done.");
+    }
+    let show = |name: &str| world.run_json(&format!("cyborgy history show {name}"));
+    assert_eq!(show("task")["native_id"], "task");
+    assert_eq!(show("TASK-O")["native_id"], "task-one");
+    world.run("cyborgy history show task-").assert_failure(1, "several conversations");
+    world.run("cyborgy history show tas").assert_failure(1, "at least four characters");
 }
 
 #[test]
@@ -208,6 +240,8 @@ fn a_setting_excludes_folders_or_turns_history_off() {
     world.write("home/.cyborgy/config.toml", "");
     assert_eq!(found(&world, "list"), ["two", "one"]);
 
+    world.write("home/.cyborgy/config.toml", "[history]\nexclude = ['~/Private']");
+    assert!(world.run("cyborgy history sync").stderr.contains("Private does not exist"));
     world.write("home/.cyborgy/config.toml", "[history]\nexclude = ['private']");
     world.run("cyborgy history list").assert_failure(1, "is not the path of a folder");
     world.write("home/.cyborgy/config.toml", "[history]\nenabled = false");

@@ -41,7 +41,7 @@ impl Conversations {
             assert_eq!(conversation["messages"].as_array().unwrap().len(), 2 * self.turn_count);
         }
         let blocks_not_in_one_segment = "SELECT count(*) FROM blocks AS block WHERE 1 != (
-            SELECT count(*) FROM segments WHERE block.number BETWEEN first_block AND last_block
+            SELECT count(*) FROM segments WHERE block.first_passage BETWEEN first_passage AND last_passage
         )";
         assert_eq!(count(world, blocks_not_in_one_segment), 0);
     }
@@ -171,17 +171,33 @@ fn an_edit_that_keeps_the_length_of_a_transcript_replaces_its_text_even_if_it_th
 }
 
 #[test]
+fn a_transcript_that_is_moved_is_resumed_there_and_can_then_be_shortened() {
+    let world = World::with_local_store();
+    let file = world.save_claude_turn("one", "2026-03-01", "zebra", "Done.");
+    let shorter_text = std::fs::read(&file).unwrap();
+    world.save_claude_turn("one", "2026-03-02", "walrus", "Done.");
+    assert_eq!(found(&world, "search walrus"), ["one"]);
+
+    let new_place = world.write("home/.claude/projects/moved/one.jsonl", "");
+    std::fs::rename(file, &new_place).unwrap();
+    assert!(world.json_column("cyborgy history list", "resume")[0].ends_with("--resume one"));
+    std::fs::write(new_place, shorter_text).unwrap();
+    assert!(found(&world, "search walrus").is_empty());
+    assert_eq!(found(&world, "search zebra"), ["one"]);
+}
+
+#[test]
 fn a_transcript_that_is_restored_as_it_was_is_not_indexed_again() {
     let world = World::with_local_store();
-    let last_block = || count(&world, "SELECT max(number) FROM blocks");
+    let passage_count = || count(&world, "SELECT max(end_passage) FROM blocks");
     let file = world.save_claude_turn("one", "2026-03-01", "zebra", "walrus");
     world.run_ok("cyborgy history sync");
-    assert_eq!(last_block(), 1);
+    assert_eq!(passage_count(), 2);
 
     let copy = world.write("copy", std::fs::read(&file).unwrap());
     std::fs::rename(copy, file).unwrap();
     assert_eq!(world.run_json("cyborgy history sync")["read"], 1);
-    assert_eq!(last_block(), 1);
+    assert_eq!(passage_count(), 2);
 }
 
 #[test]
@@ -212,7 +228,12 @@ fn a_hit_has_the_latest_of_its_equal_passages_across_segments() {
         world.save_claude_turn("one", &date, &format!("zebra {day}"), "Done.");
         // The first segment gets too large to be merged with the last turn's.
         if day == 4 {
-            world.save_claude_turn("two", &date, "one two three four five six", "Done.");
+            world.save_claude_turn(
+                "two",
+                &date,
+                "one two three four five six seven eight nine ten",
+                "Done.",
+            );
             world.run_ok("cyborgy history sync");
         }
     }

@@ -8,15 +8,9 @@ use super::partition::{DocumentKey, Partition};
 use super::postings::{Posting, ROW_TEXT_SQL};
 use crate::error::Result;
 use crate::model::bm25::CorpusStats;
-use crate::model::{prompt_match, tokenizer};
+use crate::model::{prefix_match, prompt_match, tokenizer};
 use crate::store::{Db, bulk_query};
 
-/// A term is also taken as the start of longer ones if it has this many letters, and is in fewer than
-/// this many documents.
-const MIN_PREFIX_CHARS: usize = 4;
-const MAX_PREFIX_DOCUMENTS: usize = 10;
-/// The share of a term's weight that a longer term gets.
-const PREFIX_WEIGHT: f64 = 0.3;
 /// The most rows of postings that are read for one prefix in one partition.
 const MAX_PREFIX_ROWS: i64 = 256;
 
@@ -50,12 +44,10 @@ impl WordScores {
                 prompt_match::term_weight(document_count, result.corpus.document_count);
             result.term_weights.insert(term.clone(), prompt_weight);
 
-            let can_be_prefix =
-                term.chars().count() >= MIN_PREFIX_CHARS && term.chars().all(char::is_alphabetic);
-            if matches_prefixes && can_be_prefix && document_count < MAX_PREFIX_DOCUMENTS {
+            if matches_prefixes && prefix_match::applies_to(term, 0..document_count) {
                 let longer = fetch_longer_terms(db, &partitions, term, &postings).await?;
                 let weight = result.corpus.term_weight(document_count + count_documents(&longer));
-                result.add(&longer, PREFIX_WEIGHT * weight);
+                result.add(&longer, prefix_match::WEIGHT * weight);
             }
         }
         Ok(result)

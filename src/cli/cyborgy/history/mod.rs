@@ -203,11 +203,14 @@ impl FilterArgs {
 
     /// Returns `sentence`, with the way to look further if there is one.
     fn explain_nothing(&self, sentence: &str) -> String {
-        if self.all {
-            format!("{sentence}.")
-        } else {
-            format!("{sentence} in this workspace. `--all` has the others.")
+        let mut explanation = sentence.to_owned();
+        if self.agent.is_some() || self.since.is_some() {
+            explanation += " with those options";
         }
+        if !self.all {
+            explanation += " in this workspace. `--all` looks in every one";
+        }
+        explanation + "."
     }
 }
 
@@ -294,6 +297,12 @@ fn sync(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
     let (history, (), report) = open_with_progress(app, |_| Ok(()))?;
     for problem in &report.problems {
         ui.warn(&problem.message);
+    }
+    for folder in history.missing_excluded_folders() {
+        let folder = folder.display();
+        ui.warn(format!(
+            "the excluded folder {folder} does not exist; check its name in config.toml"
+        ));
     }
     let conversation_count = history.list(&Filter::default(), usize::MAX)?.len();
     ui.status(format!(
