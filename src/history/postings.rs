@@ -13,9 +13,9 @@ use crate::error::Result;
 
 /// The memory that a segment's postings take when it is full.
 const FULL_SEGMENT_BYTES: usize = 24 << 20;
-/// The usual memory that a term and a posting take.
-const BYTES_PER_TERM: usize = 100;
-const BYTES_PER_POSTING: usize = 6;
+/// The usual memory that a term and a posting take, with the spare room in their table and lists.
+const BYTES_PER_TERM: usize = 120;
+const BYTES_PER_POSTING: usize = 12;
 /// A segment is merged with a new one unless it is more than this many times as large.
 const MERGE_RATIO: usize = 4;
 

@@ -26,7 +26,7 @@ use crate::sys::fs;
 /// The number of threads that read. The one that writes could not keep up with more.
 const MAX_READERS: usize = 3;
 /// The number of batches that may wait to be written, which bounds the memory.
-const MAX_WAITING_BATCHES: usize = 8;
+const MAX_WAITING_BATCHES: usize = 6;
 
 /// What a sync has done.
 #[derive(Debug, Default, Serialize)]
