@@ -123,13 +123,6 @@ impl Conversation {
         !self.is_subagent && self.has_content
     }
 
-    /// Returns the ids by which a user can name it.
-    fn ids(&self) -> impl Iterator<Item = &str> {
-        // A subagent's transcript may have the ids of its parent.
-        let other_ids = self.native_id.iter().chain(&self.session).filter(|_| self.is_listed());
-        std::iter::once(&self.id).chain(other_ids).map(String::as_str)
-    }
-
     /// Returns the id with which its agent can resume it, if that still has the transcript.
     pub fn resumable_id(&self) -> Option<&str> {
         // The id comes from a file that an agent has written, and must not pass for an option.
@@ -199,8 +192,8 @@ impl History {
     }
 
     /// Returns the user's latest conversation in `workspace` if `name` is `last`. Otherwise returns the
-    /// one, among those that `scope` selects, that has an id which is `name` or starts with it. That
-    /// may be our id, its agent's or its session's.
+    /// one, among those that `scope` selects, whose id starts with `name`, or whose agent or session
+    /// knows it by that id.
     pub fn find(&self, name: &str, workspace: &Filter, scope: &Filter) -> Result<Conversation> {
         let name = name.trim();
         if name.eq_ignore_ascii_case(LAST) {
@@ -211,18 +204,17 @@ impl History {
                     .hint("run this in the project's folder, or see `cyborgy history list --all`")
             });
         }
+        // The start of an agent's id is not taken, as that is often a time, which many ids share.
+        let prefix = name.to_lowercase();
         let mut matches = self.load_conversations(scope)?;
-        let is_whole = |id: &str| id.eq_ignore_ascii_case(name);
-        let is_prefix = |id: &str| {
-            name.len() >= MIN_ID_PREFIX_CHARS && id.get(..name.len()).is_some_and(is_whole)
-        };
-        if matches.iter().any(|found| found.ids().any(is_whole)) {
-            matches.retain(|found| found.ids().any(is_whole));
-        } else {
-            matches.retain(|found| found.ids().any(is_prefix));
-        }
-        let hint = "`cyborgy history list` and `cyborgy history search` show the ids, of which you \
-                    need at least four characters";
+        matches.retain(|found| {
+            let is_named =
+                [&found.native_id, &found.session].iter().any(|id| id.as_deref() == Some(name));
+            (is_named && found.is_listed())
+                || (prefix.len() >= MIN_ID_PREFIX_CHARS && found.id.starts_with(&prefix))
+        });
+        let hint = "`cyborgy history list` and `cyborgy history search` show the ids; give at \
+                    least four characters of one, or all of the agent's own id";
         let Some(first) = matches.first() else {
             return Err(Error::not_found(format!("no conversation has the id `{name}`")).hint(hint));
         };

@@ -206,10 +206,7 @@ impl Hit {
 fn snippet(passage: &str, terms: &[String]) -> String {
     let passage = text::one_line(passage);
     let lowercase = passage.to_ascii_lowercase();
-    // A stem may end in another letter than its word, as `retri` does for `retry`.
-    let find =
-        |term: &String| lowercase.find(term).or_else(|| lowercase.find(term.strip_suffix('i')?));
-    let first_match = terms.iter().filter_map(find).min().unwrap_or(0);
+    let first_match = terms.iter().filter_map(|term| locate(term, &lowercase)).min().unwrap_or(0);
     if first_match <= SNIPPET_LEAD_BYTES || passage.chars().count() <= SNIPPET_CHARS {
         return text::truncate(&passage, SNIPPET_CHARS).into_owned();
     }
@@ -218,4 +215,11 @@ fn snippet(passage: &str, terms: &[String]) -> String {
         .find(' ')
         .map_or(lead_start, |space| lead_start + space + 1);
     format!("…{}", text::truncate(&passage[word_start..], SNIPPET_CHARS))
+}
+
+/// Returns the place in a lowercase text of the first word that `term` matches.
+fn locate(term: &str, text: &str) -> Option<usize> {
+    // A stem may end in another letter than its word, as `retri` does for `retry`.
+    let place = text.find(term).or_else(|| text.find(term.strip_suffix('i')?));
+    place.or_else(|| tokenizer::stems_shorter_than(term).iter().find_map(|stem| text.find(stem)))
 }

@@ -70,10 +70,12 @@ impl Summary {
 impl History {
     /// Returns the stored summary. Builds one if that is damaged, or missing as it is during a sync.
     pub(super) fn load_summary(&self) -> Result<Summary> {
-        let decode = |row: &rusqlite::Row<'_>| Ok(postcard::from_bytes(row.get_ref(0)?.as_blob()?));
+        let decode = |row: &rusqlite::Row<'_>| {
+            Ok(postcard::from_bytes::<Summary>(row.get_ref(0)?.as_blob()?))
+        };
         match self.db.query_one("SELECT data FROM summary", [], decode).optional()? {
-            Some(Ok(summary)) => Ok(summary),
-            Some(Err(_)) | None => self.build_summary(),
+            Some(Ok(summary)) if summary.thread_count <= summary.members.len() => Ok(summary),
+            Some(_) | None => self.build_summary(),
         }
     }
 

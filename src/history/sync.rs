@@ -113,8 +113,7 @@ impl History {
             let Some(cursor) = row.get::<_, Option<String>>(3)? else { continue };
             let cursor: Cursor = serde_json::from_str(&cursor).unwrap_or_default();
             // An earlier copy would take the end of the conversation out of the index.
-            if job.transcript.size < cursor.offset && job.transcript.is_copy_of(read_path.as_ref())
-            {
+            if job.transcript.is_shorter_copy_of(read_path.as_ref(), cursor.offset) {
                 jobs.remove(&id);
                 continue;
             }

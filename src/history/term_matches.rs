@@ -1,5 +1,7 @@
 //! Looks up the terms of a query, and weighs each by its rarity (inverse document frequency).
 
+use std::collections::HashSet;
+
 use super::Filter;
 use super::block::PassageNumber;
 use super::postings::Postings;
@@ -34,15 +36,12 @@ impl TermMatches {
             let count = passage_count as f64;
             f64::ln_1p((total - count).max(0.0) / (count + 0.5) + 0.1)
         };
-        let is_selected = |passage: &&PassageNumber| {
-            summary.owner_of(**passage).is_some_and(|member| summary.selects(member, filter))
-        };
 
         let mut matches = Vec::new();
         let mut prefix_matches = Vec::new();
         for term in terms {
             let passages = postings.find(term)?;
-            if prefix_match::applies_to(term, passages.iter().filter(is_selected)) {
+            if prefix_match::applies_to(term, selected_threads(&passages, summary, filter)) {
                 let longer = find_longer_terms(postings, term, &passages)?;
                 let weight = prefix_match::WEIGHT * rarity(passages.len() + longer.len());
                 prefix_matches.push(TermMatch { weight, passages: longer });
@@ -82,6 +81,18 @@ impl TermMatches {
         }
         sum
     }
+}
+
+/// Returns, once each, the threads that have any of `passages` and that `filter` selects.
+fn selected_threads(
+    passages: &[PassageNumber],
+    summary: &Summary,
+    filter: &Filter,
+) -> impl Iterator<Item = usize> {
+    let mut seen_threads = HashSet::new();
+    let owners = passages.iter().filter_map(|passage| summary.owner_of(*passage));
+    let selected = owners.filter(|member| summary.selects(member, filter));
+    selected.map(|member| member.thread).filter(move |thread| seen_threads.insert(*thread))
 }
 
 /// Returns the passages that have a word which starts with `prefix`, in ascending order. Those in

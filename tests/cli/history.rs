@@ -64,33 +64,36 @@ fn a_hit_has_its_passages_its_agent_its_date_and_the_command_that_resumes_it() {
 #[test]
 fn a_rare_word_also_matches_as_a_prefix_and_ranks_below_itself() {
     let mut world = World::with_local_store();
-    world.save_claude_turn("exact", "2026-03-01", "Edit the kube file", "Done.");
+    // It is the conversations with a word that count, and not its passages.
+    for _ in 0..10 {
+        world.save_claude_turn("exact", "2026-03-01", "Edit the kube file", "Done.");
+    }
     world.save_claude_turn("longer", "2026-03-02", "Run kubectl", "Ошибка: no configuration.");
     // A word that is common in another workspace is still rare in this one.
     world.enter_dir("elsewhere");
-    for _ in 0..10 {
-        world.save_claude_turn("other", "2026-03-03", "kube", "Done.");
+    for number in 0..10 {
+        world.save_claude_turn(
+            &format!("other{number}"),
+            "2026-03-03",
+            &format!("kube {number}"),
+            "Done.",
+        );
     }
     world.enter_dir("app");
 
     assert_eq!(found(&world, "search kube"), ["exact", "longer"]);
-    assert_eq!(found(&world, "search --all kube"), ["other", "exact"]);
+    assert_eq!(found(&world, "search --all kube --limit 20").len(), 11);
     assert_eq!(found(&world, "search ошиб"), ["longer"]);
     assert_eq!(found(&world, "search configura"), ["longer"]);
     assert!(found(&world, "search kub").is_empty());
 }
 
 #[test]
-fn a_conversation_is_named_by_the_start_of_its_agents_id_in_any_case() {
+fn the_start_of_an_agents_own_id_names_no_conversation() {
     let world = World::with_local_store();
-    for id in ["task", "task-one", "task-two"] {
-        world.save_claude_turn(id, "2026-03-01", "zebra", "Done.");
-    }
-    let show = |name: &str| world.run_json(&format!("cyborgy history show {name}"));
-    assert_eq!(show("task")["native_id"], "task");
-    assert_eq!(show("TASK-O")["native_id"], "task-one");
-    world.run("cyborgy history show task-").assert_failure(1, "several conversations");
-    world.run("cyborgy history show tas").assert_failure(1, "at least four characters");
+    world.save_claude_turn("019c-one", "2026-03-01", "zebra", "Done.");
+    world.run("cyborgy history forget 019c").assert_failure(1, "all of the agent's own id");
+    assert_eq!(found(&world, "list"), ["019c-one"]);
 }
 
 #[test]

@@ -1,7 +1,11 @@
 //! Tests the formats of transcripts that the pinned agents do not write: older ones, Cursor's, and
 //! those of subagents. `tests/real/history.rs` has today's formats.
 
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
 use rig::World;
+use rusqlite::Connection;
 use serde_json::{Value, json};
 
 /// Returns each message of the last conversation, as `from: text`.
@@ -93,6 +97,37 @@ fn opencodes_files_are_read() {
     assert_eq!(messages(&world, "last"), ["user: First", "tool: read: a"]);
     assert_eq!(tokens(&world), [100, 5, 60]);
     assert_eq!(world.run_json("cyborgy history usage")[0]["cost_usd"], 0.5);
+}
+
+#[test]
+fn opencodes_database_is_read_on_after_it_has_moved() {
+    let mut world = World::with_local_store();
+    let database = world.write("home/.local/share/opencode/opencode.db", "");
+    let schema = "
+        CREATE TABLE session (id TEXT, directory TEXT, parent_id TEXT, time_updated INTEGER);
+        CREATE TABLE message (id TEXT, session_id TEXT, time_created INTEGER, data TEXT);
+        CREATE TABLE part (id TEXT, message_id TEXT, data TEXT);
+        INSERT INTO session VALUES ('s', '/app', NULL, 0);";
+    Connection::open(&database).unwrap().execute_batch(schema).unwrap();
+    let add_answer = |database: &Path, number: i64, text: &str| {
+        let db = Connection::open(database).unwrap();
+        let message = json!({"role": "assistant", "time": {"completed": number}}).to_string();
+        let part = json!({"type": "text", "text": text}).to_string();
+        db.execute("INSERT INTO message VALUES (?1, 's', ?1, ?2)", (number, message)).unwrap();
+        db.execute("INSERT INTO part VALUES (?1, ?1, ?2)", (number, part)).unwrap();
+        db.execute("UPDATE session SET time_updated = ?", [number]).unwrap();
+    };
+    add_answer(&database, 1, "First");
+    add_answer(&database, 2, "Second");
+    assert_eq!(messages(&world, "s"), ["agent: First", "agent: Second"]);
+
+    // Cyborgy's own data stays where it is.
+    let moved_database = world.write("data/opencode/opencode.db", "");
+    std::fs::rename(database, &moved_database).unwrap();
+    symlink(world.path("home/.local/share/cyborgy"), world.path("data/cyborgy")).unwrap();
+    world.set_env("XDG_DATA_HOME", world.path("data"));
+    add_answer(&moved_database, 3, "Third");
+    assert_eq!(messages(&world, "s"), ["agent: First", "agent: Second", "agent: Third"]);
 }
 
 #[test]

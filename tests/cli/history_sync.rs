@@ -31,7 +31,8 @@ impl Conversations {
         }
     }
 
-    /// Asserts that a search finds every conversation, and that these have each message once.
+    /// Asserts that a search finds every conversation, and that these have each message once. Also
+    /// asserts that the index has as many postings as one that is built without a pause.
     fn assert_indexed(&self, world: &World) {
         assert_eq!(total_input_tokens(world) as usize, self.count * self.turn_count * 100);
         let ids = found(world, "search prompt --limit 1000");
@@ -40,10 +41,11 @@ impl Conversations {
             let conversation = world.run_json(&format!("cyborgy history show {id}"));
             assert_eq!(conversation["messages"].as_array().unwrap().len(), 2 * self.turn_count);
         }
-        let blocks_not_in_one_segment = "SELECT count(*) FROM blocks AS block WHERE 1 != (
-            SELECT count(*) FROM segments WHERE block.first_passage BETWEEN first_passage AND last_passage
-        )";
-        assert_eq!(count(world, blocks_not_in_one_segment), 0);
+
+        let first_posting_count = posting_count(world);
+        std::fs::remove_dir_all(world.path(INDEX_DIR)).unwrap();
+        world.run_ok("cyborgy history sync");
+        assert_eq!(first_posting_count, posting_count(world));
     }
 }
 
@@ -171,7 +173,7 @@ fn an_edit_that_keeps_the_length_of_a_transcript_replaces_its_text_even_if_it_th
 }
 
 #[test]
-fn a_transcript_that_is_moved_is_resumed_there_and_can_then_be_shortened() {
+fn a_transcript_that_is_moved_can_still_be_resumed_and_can_then_be_shortened() {
     let world = World::with_local_store();
     let file = world.save_claude_turn("one", "2026-03-01", "zebra", "Done.");
     let shorter_text = std::fs::read(&file).unwrap();

@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::checksum::PrefixChecksum;
 use super::{Cursor, Excerpt, Transcript};
 use crate::error::{IoContext, Result};
 use crate::model::limits;
@@ -39,14 +40,12 @@ pub trait LineReader: Default + Serialize + DeserializeOwned {
 pub fn read_lines<R: LineReader>(transcript: &Transcript, cursor: &Cursor) -> Result<Excerpt> {
     let read = || {
         let file = fs::open_no_follow(&transcript.path, OpenOptions::new().read(true))?;
-        let mut checksum = cursor.checksum.clone();
-        let is_unchanged = checksum.verify_or_reset(&file, cursor.offset)?;
-        let cursor = if is_unchanged { cursor.clone() } else { Cursor::default() };
-        let start = cursor.offset;
+        let mut cursor = cursor.clone();
+        if !cursor.checksum.verify_or_reset(&file, cursor.offset)? {
+            cursor = Cursor { checksum: cursor.checksum, ..Cursor::default() };
+        }
         let mut excerpt = Excerpt::new(transcript, cursor);
         fill_excerpt::<R>(&file, &mut excerpt)?;
-        checksum.extend(&file, start..excerpt.cursor.offset)?;
-        excerpt.cursor.checksum = checksum;
         io::Result::Ok(excerpt)
     };
     read().io_context("read", &transcript.path)
@@ -57,17 +56,18 @@ fn fill_excerpt<R: LineReader>(mut file: &File, excerpt: &mut Excerpt) -> io::Re
     let start = file.seek(SeekFrom::Start(excerpt.cursor.offset))?;
     let mut input = BufReader::with_capacity(BUFFER_BYTES, file);
     let mut offset = start;
+    let mut checksum = excerpt.cursor.checksum;
     let mut complete_event_count = 0;
     let mut line = Vec::new();
     while !excerpt.has_more {
-        line.clear();
-        let max_bytes = limits::TRANSCRIPT_RECORD_BYTES.max as u64;
-        let mut length = input.by_ref().take(max_bytes).read_until(b'\n', &mut line)?;
+        let mut length = read_line(&mut input, &mut line, &mut checksum)?;
         let is_complete = line.ends_with(b"\n");
         let content = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&line).trim_ascii();
 
-        if !is_complete && length as u64 == max_bytes {
-            length += input.skip_until(b'\n')?;
+        if !is_complete && length == limits::TRANSCRIPT_RECORD_BYTES.max {
+            while !line.is_empty() && !line.ends_with(b"\n") {
+                length += read_line(&mut input, &mut line, &mut checksum)?;
+            }
             excerpt.skipped_count += 1;
         } else if !(is_complete && (content.is_empty() || R::can_skip(content))) {
             match parse_line(content) {
@@ -81,6 +81,7 @@ fn fill_excerpt<R: LineReader>(mut file: &File, excerpt: &mut Excerpt) -> io::Re
         offset += length as u64;
         if !reader.is_inside_text() {
             excerpt.cursor.offset = offset;
+            excerpt.cursor.checksum = checksum;
             complete_event_count = excerpt.events.len();
             excerpt.has_more = offset - start >= EXCERPT_BYTES;
         }
@@ -88,6 +89,19 @@ fn fill_excerpt<R: LineReader>(mut file: &File, excerpt: &mut Excerpt) -> io::Re
     excerpt.events.truncate(complete_event_count);
     excerpt.cursor.state = serde_json::to_value(reader)?;
     Ok(())
+}
+
+/// Replaces `line` with the next line, or with as much of it as the limit allows, and adds that to
+/// `checksum`. Returns its length.
+fn read_line(
+    input: &mut impl BufRead,
+    line: &mut Vec<u8>,
+    checksum: &mut PrefixChecksum,
+) -> io::Result<usize> {
+    line.clear();
+    input.take(limits::TRANSCRIPT_RECORD_BYTES.max as u64).read_until(b'\n', line)?;
+    checksum.extend(line);
+    Ok(line.len())
 }
 
 /// Parses a line. JavaScript writes half of a surrogate pair as an escape, as when it has cut a text

@@ -149,8 +149,14 @@ impl Transcript {
         format!("{} {}", self.size, self.modified_at.as_nanosecond())
     }
 
+    /// Returns whether this may be a copy of the file at `path` from before that had `length` bytes.
+    pub fn is_shorter_copy_of(&self, path: &Path, length: u64) -> bool {
+        // A transcript in a database has no size.
+        self.size > 0 && self.size < length && self.is_copy_of(path)
+    }
+
     /// Returns whether this may be a copy of the file at `path`, in another folder.
-    pub fn is_copy_of(&self, path: &Path) -> bool {
+    fn is_copy_of(&self, path: &Path) -> bool {
         self.path != path && self.path.file_name() == path.file_name()
     }
 

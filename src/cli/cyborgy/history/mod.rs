@@ -324,7 +324,8 @@ fn forget(args: &ForgetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let needs_sync =
         args.workspace || args.id.as_ref().is_some_and(|id| id.trim().eq_ignore_ascii_case("last"));
     let history = if needs_sync || (History::is_turned_on(app)? && !args.all) {
-        open(app, ui).map_err(|error| error.hint("`forget ID` and `forget --all` always work"))?
+        open(app, ui)
+            .map_err(|error| error.hint("`forget --all` works without reading anything"))?
     } else {
         History::open(app)?
     };
