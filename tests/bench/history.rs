@@ -9,14 +9,13 @@ use rig::{RunExt, World};
 
 use crate::Target;
 use crate::history_corpus::{generate, word};
-use crate::timing::{medians_of_rounds, time_ms, time_to_exit_ms, try_peak_memory_mib};
+use crate::timing::{medians, time_ms, time_to_exit_ms, try_peak_memory_mib};
 
 const LARGE_BYTES: u64 = 1_000_000_000;
 const SMALL_BYTES: u64 = 100_000_000;
 const INDEX_FILE: &str = "home/.local/share/cyborgy/prod/history/index.db";
 /// The ranks of the words of each query, from words that are in most conversations to rare ones.
 const QUERIES: [&[usize]; 5] = [&[40], &[3000], &[90_000], &[25, 700], &[15, 300, 12_000]];
-const QUERY_ROUNDS: usize = 15;
 const MEMORY_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Runs the history benchmarks. Both peers are installed in `peer_venv`.
@@ -39,6 +38,14 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
         command
     };
 
+    // It is started by its path, as the peers are. For a bare name, the standard library forks this
+    // process, which takes most of a millisecond more.
+    let search = |query: &str| {
+        let mut command = world.command(world.path("bin/cyborgy"));
+        command.args(["history", "search", "--all"]).args(query.split(' '));
+        command
+    };
+
     let (index_s, peak_mib) = build_index(&world);
     let index_share = world.path(INDEX_FILE).metadata().unwrap().len() as f64 / LARGE_BYTES as f64;
     let navcom_s = time_to_exit_ms(peer("navcom", &[&word(QUERIES[0][0])])) / 1000.0;
@@ -51,21 +58,20 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
         let ranks = QUERIES[round.replace(round.get() + 1) % QUERIES.len()];
         ranks.iter().map(|rank| word(*rank)).collect::<Vec<_>>().join(" ")
     };
-    let query_ms = medians_of_rounds(1, QUERY_ROUNDS, || {
+    let query_ms = medians(|| {
         let query = next_query();
         let commands: [Command; 3] = [
-            world.command_line(&format!("cyborgy history search --all {query}")),
+            search(&query),
             peer("navcom", &[&query]),
             peer("agentsview", &["session", "search", &query, "--fts"]),
         ];
         commands.map(time_to_exit_ms).into()
     });
     peer("agentsview", &["daemon", "stop"]).run().assert_success();
-    let grown_ms = medians_of_rounds(1, QUERY_ROUNDS, || {
+    let grown_ms = medians(|| {
         let query = next_query();
         world.save_claude_turn("growing", "2026-06-01", &format!("Turn {}", round.get()), "Done.");
-        let ours = world.command_line(&format!("cyborgy history search --all {query}"));
-        [ours, peer("navcom", &[&query])].map(time_to_exit_ms).into()
+        [search(&query), peer("navcom", &[&query])].map(time_to_exit_ms).into()
     });
     let peer_query_ms = query_ms[1].min(query_ms[2]);
     assert_eq!(
