@@ -65,10 +65,10 @@ impl History {
         let count = count_listed(&self.load_conversations(&Filter::default())?);
         let transaction = self.db.unchecked_transaction()?;
         self.mark_as_changed()?;
-        for job in Listing::new(&self.env).jobs().values() {
+        for (id, found) in Listing::new(&self.env).latest_by_id() {
             // Most agents name a transcript after their id for its conversation.
             let sql = "INSERT OR IGNORE INTO conversations (id, agent, native_id) VALUES (?, ?, ?)";
-            self.db.execute(sql, [&job.id, job.agent, &job.transcript.name])?;
+            self.db.execute(sql, [&id, found.agent, &found.transcript.name])?;
         }
         // Emptying the tables is much faster than deleting one conversation after the other.
         self.db.execute_batch(
@@ -115,6 +115,12 @@ impl History {
     /// Erases what belongs to a removed session or to an erased conversation, such as a subagent that
     /// has started since. The caller holds the lock.
     pub(super) fn erase_orphans(&self) -> Result<()> {
+        // Most users have erased nothing, and this takes far less time than looking for orphans.
+        let sql = "SELECT EXISTS (SELECT 1 FROM removed_sessions)
+                       OR EXISTS (SELECT 1 FROM conversations WHERE state != 'kept')";
+        if !self.db.query_one(sql, [], |row| row.get::<_, bool>(0))? {
+            return Ok(());
+        }
         // An erased subagent may have subagents of its own.
         loop {
             let forgotten = self.select_numbers(ORPHANS_OF_FORGOTTEN)?;

@@ -1,5 +1,6 @@
 //! Defines the unit of work of a sync.
 
+use super::listing::AgentTranscript;
 use crate::agent::transcript::{Cursor, Transcript, TranscriptFormat};
 
 /// A transcript that is to be read.
@@ -15,6 +16,18 @@ pub(super) struct Job {
 }
 
 impl Job {
+    /// Returns the job of reading a transcript from its start.
+    pub fn new(id: String, found: &AgentTranscript) -> Self {
+        Self {
+            id,
+            agent: found.agent,
+            format: found.format,
+            transcript: found.transcript.clone(),
+            cursor: Cursor::default(),
+            folder: None,
+        }
+    }
+
     pub fn unread_bytes(&self) -> u64 {
         self.transcript.size.saturating_sub(self.cursor.offset)
     }

@@ -1,14 +1,13 @@
 //! Lists the transcripts on this machine, as they are at one moment.
 
-use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, Hasher};
 
 use foldhash::quality::FixedState;
+use foldhash::{HashMap, HashMapExt};
 use serde::Serialize;
 
-use super::job::Job;
 use crate::agent::ALL_AGENTS;
-use crate::agent::transcript::{Cursor, Transcript, TranscriptFormat};
+use crate::agent::transcript::{Transcript, TranscriptFormat};
 use crate::model::text;
 use crate::sys::env::Env;
 
@@ -19,9 +18,9 @@ pub(super) struct Listing {
 }
 
 pub(super) struct AgentTranscript {
-    agent: &'static str,
-    format: &'static TranscriptFormat,
-    transcript: Transcript,
+    pub agent: &'static str,
+    pub format: &'static TranscriptFormat,
+    pub transcript: Transcript,
 }
 
 /// The fingerprint of all transcripts, and the agents that could not be listed.
@@ -75,19 +74,16 @@ impl Listing {
         Self { transcripts, scan }
     }
 
-    /// Returns a job for the latest transcript of each conversation, by its id.
-    pub fn jobs(&self) -> HashMap<String, Job> {
-        let mut jobs = HashMap::<String, Job>::new();
-        for &AgentTranscript { agent, format, ref transcript } in &self.transcripts {
-            let id = text::short_digest([agent, &transcript.name]);
-            if jobs.get(&id).is_some_and(|job| !transcript.is_later_than(&job.transcript)) {
-                continue;
+    /// Returns the latest transcript of each conversation, by its id.
+    pub fn latest_by_id(&self) -> HashMap<String, &AgentTranscript> {
+        let mut latest = HashMap::with_capacity(self.transcripts.len());
+        for found in &self.transcripts {
+            let id = text::short_digest([found.agent, &found.transcript.name]);
+            let so_far = latest.entry(id).or_insert(found);
+            if found.transcript.is_later_than(&so_far.transcript) {
+                *so_far = found;
             }
-            let transcript = transcript.clone();
-            let cursor = Cursor::default();
-            let job = Job { id, agent, format, transcript, cursor, folder: None };
-            jobs.insert(job.id.clone(), job);
         }
-        jobs
+        latest
     }
 }

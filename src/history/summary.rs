@@ -3,9 +3,9 @@
 //! Reading that from the tables takes longer than the rest of a search, so each sync stores it as one
 //! value. Whatever changes the tables drops that value first.
 
-use std::collections::HashMap;
 use std::hash::Hash;
 
+use foldhash::{HashMap, HashMapExt};
 use jiff::Timestamp;
 use rusqlite::OptionalExtension;
 use serde::{Deserialize, Serialize};

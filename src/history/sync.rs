@@ -3,7 +3,6 @@
 //! A few threads read, mask, tokenize and compress. One writes, and saves each transcript's cursor
 //! in the same transaction as what was read before it, so a kill loses and doubles nothing.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, SyncSender};
@@ -13,7 +12,7 @@ use serde::Serialize;
 
 use super::job::Job;
 use super::listing::{Listing, Problem, Scan};
-use super::writer::{Batch, IndexedBlock, Writer};
+use super::writer::{Batch, IndexedBlock, Outcome, Writer};
 use super::{History, Settings, block, encoding, history_dir};
 use crate::agent::transcript::{Cursor, Excerpt, TimedEvent};
 use crate::error::Result;
@@ -27,6 +26,8 @@ use crate::sys::fs;
 const MAX_READERS: usize = 3;
 /// The number of batches that may wait to be written, which bounds the memory.
 const MAX_WAITING_BATCHES: usize = 6;
+/// The size of SQLite's cache during a sync, in KiB. It is negative because that selects the unit.
+const CACHE_SIZE: i32 = -8 * 1024;
 
 /// What a sync has done.
 #[derive(Debug, Default, Serialize)]
@@ -78,53 +79,54 @@ impl History {
 
     fn sync(&self, on_progress: &dyn Fn(u64, u64)) -> Result<SyncReport> {
         let _lock = fs::lock_dir(&history_dir(&self.dirs))?;
+        self.db.pragma_update(None, "cache_size", CACHE_SIZE)?;
         self.mark_as_changed()?;
         self.apply_pending_changes()?;
         let listing = Listing::new(&self.env);
         let jobs = self.changed_jobs(&listing)?;
         let read_count = jobs.len();
-        self.read_all(jobs, on_progress)?;
+        let outcome = self.read_all(jobs, on_progress)?;
         self.erase_orphans()?;
         self.store_summary()?;
-        // A transcript that could not be read is tried again by the next sync.
-        if self.changed_jobs(&listing)?.is_empty() {
+        if outcome == Outcome::Complete {
             self.db.execute("UPDATE progress SET listing = ?", [listing.scan.fingerprint])?;
         }
         Ok(SyncReport { read_count, problems: listing.scan.problems })
     }
 
     /// Returns a job, with its cursor, for each transcript that is new, has changed or has moved.
-    fn changed_jobs(&self, listing: &Listing) -> Result<HashMap<String, Job>> {
-        let mut jobs = listing.jobs();
-        let sql = "SELECT id, state, version, cursor, folder, path FROM conversations";
+    fn changed_jobs(&self, listing: &Listing) -> Result<Vec<Job>> {
+        let mut unknown = listing.latest_by_id();
+        let mut jobs = Vec::new();
+        let sql = "SELECT id, state = 'kept', version, coalesce(path, ''), cursor, folder
+                   FROM conversations";
         let mut query = self.db.prepare(sql)?;
         let mut rows = query.query([])?;
         while let Some(row) = rows.next()? {
-            let id: String = row.get(0)?;
-            let Some(job) = jobs.get_mut(&id) else { continue };
-            let is_kept = row.get::<_, String>(1)? == "kept";
-            let read_path = row.get::<_, Option<String>>(5)?.unwrap_or_default();
-            let is_unchanged = row.get::<_, Option<String>>(2)? == Some(job.transcript.version())
-                && read_path == job.transcript.path.to_string_lossy();
-            if !is_kept || is_unchanged {
-                jobs.remove(&id);
+            let Some((id, found)) = unknown.remove_entry(&row.get::<_, String>(0)?) else {
+                continue;
+            };
+            let is_kept: bool = row.get(1)?;
+            let read_version: Option<String> = row.get(2)?;
+            let read_path: String = row.get(3)?;
+            let transcript = &found.transcript;
+            // A path that is not UTF-8 is not stored exactly, so it cannot be compared.
+            let has_moved = transcript.path.to_str().is_some_and(|path| path != read_path);
+            if !is_kept || (read_version == Some(transcript.version()) && !has_moved) {
                 continue;
             }
-            let Some(cursor) = row.get::<_, Option<String>>(3)? else { continue };
+            let cursor = row.get::<_, Option<String>>(4)?.unwrap_or_default();
             let cursor: Cursor = serde_json::from_str(&cursor).unwrap_or_default();
             // An earlier copy would take the end of the conversation out of the index.
-            if job.transcript.is_shorter_copy_of(read_path.as_ref(), cursor.offset) {
-                jobs.remove(&id);
-                continue;
+            if !transcript.is_shorter_copy_of(read_path.as_ref(), cursor.offset) {
+                jobs.push(Job { cursor, folder: row.get(5)?, ..Job::new(id, found) });
             }
-            job.cursor = cursor;
-            job.folder = row.get(4)?;
         }
+        jobs.extend(unknown.into_iter().map(|(id, found)| Job::new(id, found)));
         Ok(jobs)
     }
 
-    fn read_all(&self, jobs: HashMap<String, Job>, on_progress: &dyn Fn(u64, u64)) -> Result<()> {
-        let mut jobs: Vec<_> = jobs.into_values().collect();
+    fn read_all(&self, mut jobs: Vec<Job>, on_progress: &dyn Fn(u64, u64)) -> Result<Outcome> {
         // A model call that a fork repeats belongs to the conversation that is read first.
         jobs.sort_unstable_by_key(|job| job.transcript.modified_at);
         let total_bytes = jobs.iter().map(Job::unread_bytes).sum();

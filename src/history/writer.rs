@@ -19,8 +19,6 @@ use crate::sys::dirs::Dirs;
 
 /// How much work a kill can lose. The next sync repeats that work.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
-/// The size of SQLite's cache while it writes, in KiB. It is negative because that selects the unit.
-const CACHE_SIZE: i32 = -8 * 1024;
 
 /// The result of reading a part of a transcript.
 pub(super) enum Batch {
@@ -43,6 +41,14 @@ pub(super) struct IndexedBlock {
     pub passage_terms: Vec<String>,
 }
 
+/// Whether a sync has left anything for the next one.
+#[derive(PartialEq)]
+pub(super) enum Outcome {
+    Complete,
+    /// A transcript could not be read, for a reason that may pass even if the file stays as it is.
+    NeedsRetry,
+}
+
 pub(super) struct Writer<'a> {
     db: &'a Connection,
     dirs: &'a Dirs,
@@ -50,13 +56,13 @@ pub(super) struct Writer<'a> {
     postings: PendingPostings,
     next_passage: PassageNumber,
     committed_at: Instant,
+    outcome: Outcome,
     /// The id of each folder's workspace, if that could be told.
     workspaces: HashMap<String, Option<String>>,
 }
 
 impl<'a> Writer<'a> {
     pub fn begin(db: &'a Connection, dirs: &'a Dirs) -> Result<Self> {
-        db.pragma_update(None, "cache_size", CACHE_SIZE)?;
         let transaction = db.unchecked_transaction()?;
         Ok(Self {
             db,
@@ -66,6 +72,7 @@ impl<'a> Writer<'a> {
             next_passage: db
                 .query_one("SELECT next_passage FROM progress", [], |row| row.get(0))?,
             committed_at: Instant::now(),
+            outcome: Outcome::Complete,
             workspaces: HashMap::new(),
         })
     }
@@ -97,6 +104,9 @@ impl<'a> Writer<'a> {
             Batch::Failed(error) => {
                 // A file that is damaged is tried again only when it has changed.
                 let is_damaged = matches!(error.kind, ErrorKind::Invalid | ErrorKind::TooLarge);
+                if !is_damaged {
+                    self.outcome = Outcome::NeedsRetry;
+                }
                 let version = is_damaged.then(|| job.transcript.version());
                 let path = job.transcript.path.to_string_lossy();
                 let sql =
@@ -112,9 +122,10 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    pub fn finish(mut self) -> Result<()> {
+    pub fn finish(mut self) -> Result<Outcome> {
         self.save_pending()?;
-        Ok(self.transaction.commit()?)
+        self.transaction.commit()?;
+        Ok(self.outcome)
     }
 
     /// Writes what is only in memory so far. This has to come before each commit.

@@ -189,6 +189,32 @@ fn a_transcript_that_is_moved_can_still_be_resumed_and_can_then_be_shortened() {
 }
 
 #[test]
+fn a_sync_is_not_repeated_unless_a_transcript_could_not_be_read() {
+    let world = World::with_local_store();
+    let is_settled = || count(&world, "SELECT listing IS NOT NULL FROM progress") == 1;
+    world.save_claude_turn("one", "2026-03-01", "zebra", "Done.");
+    world.write("home/.gemini/tmp/app/chats/session-damaged.json", "{");
+    world.run_ok("cyborgy history sync");
+    assert!(is_settled());
+
+    // This session can be listed, but its messages cannot be read yet.
+    let database = world.write("home/.local/share/opencode/opencode.db", "");
+    let opencode = Connection::open(database).unwrap();
+    let session = "CREATE TABLE session AS
+        SELECT 's' AS id, '/app' AS directory, NULL AS parent_id, 1 AS time_updated";
+    opencode.execute_batch(session).unwrap();
+    assert_eq!(world.run_json("cyborgy history sync")["problems"].as_array().unwrap().len(), 2);
+    assert!(!is_settled());
+
+    let messages = "
+        CREATE TABLE message (id TEXT, session_id TEXT, time_created INTEGER, data TEXT);
+        CREATE TABLE part (id TEXT, message_id TEXT, data TEXT);";
+    opencode.execute_batch(messages).unwrap();
+    assert_eq!(world.run_json("cyborgy history sync")["problems"].as_array().unwrap().len(), 1);
+    assert!(is_settled());
+}
+
+#[test]
 fn a_transcript_that_is_restored_as_it_was_is_not_indexed_again() {
     let world = World::with_local_store();
     let passage_count = || count(&world, "SELECT max(end_passage) FROM blocks");
